@@ -1,0 +1,3 @@
+from devplugin.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""The command line. Each subcommand is a module with a `command`, imported only when it runs."""
+
+import importlib
+from typing import Any
+
+import click
+
+from devplugin.model import InputError
+
+_COMMANDS = ("serve", "demo", "topo", "config")
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            raise _BadInput(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="devplugin")
+def main() -> None:
+    """Gives each pod the best set of GPUs and RDMA NICs that its node has free."""

@@ -1,0 +1,39 @@
+"""Flags that several commands share. Every flag also reads a `DEVPLUGIN_*` variable."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def flag(name: str, *aliases: str, **settings: Any) -> Callable[[F], F]:
+    variable = "DEVPLUGIN_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(
+        name, *aliases, envvar=variable, show_envvar=True, show_default=True, **settings
+    )
+
+
+def output(command: F) -> F:
+    choice = click.Choice(["text", "json"], case_sensitive=False)
+    return flag("--output", "-o", type=choice, default="text", help="For people or programs.")(
+        command
+    )
+
+
+def config(command: F) -> F:
+    return flag("--config", type=PATH, help="A YAML config; without one, the defaults.")(command)
+
+
+def hardware(command: F) -> F:
+    for add in (
+        flag("--driver-root", type=PATH, default="/", help="Where NVIDIA's driver is installed."),
+        flag("--dev-root", type=PATH, default="/dev", help="Where the host's /dev is."),
+        flag("--sysfs-root", type=PATH, default="/sys", help="Where the host's /sys is."),
+        flag("--topology", metavar="FILE|NAME", help="A described machine, in place of this one."),
+    ):
+        command = add(command)
+    return command

@@ -1,0 +1,1 @@
+"""Described machines: the built-in ones, and the files that describe one."""

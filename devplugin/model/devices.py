@@ -1,0 +1,74 @@
+"""GPUs and NICs. What a source does not say stays None or empty; nothing is guessed."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class LinkLayer(StrEnum):
+    INFINIBAND = "infiniband"
+    ETHERNET = "ethernet"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Device:
+    id: str
+    """What the kubelet knows it by: `GPU-<uuid>`, a NIC's PCI address, or else its name."""
+    name: str
+    """What people know it by: `GPU0`, `mlx5_0`."""
+    pci_address: str | None = None
+    """As sysfs spells it: `0000:1b:00.0`."""
+    pci_bridges: tuple[str, ...] = ()
+    """The way down to it: the host bridge (`pci0000:16`), then each PCI bridge's address."""
+    numa_node: int | None = None
+    """The node of its nearest CPUs; never negative, and never a GPU's own memory node."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Gpu(Device):
+    index: int
+    """NVML's index, which can change from boot to boot."""
+    minor: int | None = None
+    """The N of `/dev/nvidiaN`."""
+    product: str | None = None
+    memory_mib: int | None = None
+    cpu_affinity: str | None = None
+    """Its nearest CPUs, such as `0-47,96-143`. Stands in for an unknown NUMA node."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Port:
+    number: int
+    state: str = "ACTIVE"
+    physical_state: str = "LinkUp"
+    link_layer: LinkLayer | None = None
+    rate_gbps: float = 0
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Nic(Device):
+    """An RDMA device."""
+
+    ports: tuple[Port, ...] = ()
+    netdevs: tuple[str, ...] = ()
+    vendor: str | None = None
+    """The PCI vendor ID in four lower-case hex digits: `15b3`."""
+    model: str | None = None
+    """The PCI device ID, spelled like the vendor's."""
+    driver: str | None = None
+    uverbs: str | None = None
+    """Its node under `/dev/infiniband`: `uverbs3`."""
+    umad: tuple[str, ...] = ()
+    issm: tuple[str, ...] = ()
+
+    @property
+    def link_layers(self) -> frozenset[LinkLayer]:
+        return frozenset(port.link_layer for port in self.ports if port.link_layer)
+
+    @property
+    def rate_gbps(self) -> float:
+        """What its active ports carry together."""
+        return sum(port.rate_gbps for port in self.ports if port.active)

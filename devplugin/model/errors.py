@@ -1,0 +1,16 @@
+"""The one error that people see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Input that cannot be used. The message names the place, the cause and the cure."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    """The message for a name that is not one of `valid`."""
+    names = sorted(valid)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"unknown {kind} {name!r}{hint}; valid: {', '.join(names) or 'none'}"

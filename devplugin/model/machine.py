@@ -1,0 +1,139 @@
+"""A node's devices, the links between them, and the groups that the links imply."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from devplugin.model.devices import Device, Gpu, Nic
+from devplugin.model.pci import Distance, pci_distance, pci_order
+
+PCIE_SWITCH, NVLINK_ISLAND, NUMA_NODE = "pcie_switch", "nvlink_island", "numa_node"
+DERIVED_LEVELS = (PCIE_SWITCH, NVLINK_ISLAND, NUMA_NODE)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AffinityLevel:
+    """Disjoint groups of device IDs. A device may be in none."""
+
+    name: str
+    groups: tuple[frozenset[str], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """Made by `Machine.build`. Devices are in PCI order, and are referred to by their IDs."""
+
+    gpus: tuple[Gpu, ...]
+    nics: tuple[Nic, ...]
+    levels: tuple[AffinityLevel, ...]
+    """Tightest first."""
+    _distances: Mapping[str, Mapping[str, Distance]]
+    _nvlinks: Mapping[str, Mapping[str, int]]
+
+    @classmethod
+    def build(
+        cls,
+        gpus: Iterable[Gpu] = (),
+        nics: Iterable[Nic] = (),
+        *,
+        distance: Callable[[Device, Device], Distance] = pci_distance,
+        nvlinks: Callable[[Gpu, Gpu], int] = lambda a, b: 0,
+    ) -> Machine:
+        """Asks `distance` and `nvlinks` once about each pair, and derives the affinity levels."""
+        gpus, nics = tuple(sorted(gpus, key=pci_order)), tuple(sorted(nics, key=pci_order))
+        devices = (*gpus, *nics)
+        distances = {device.id: {device.id: Distance.PIX} for device in devices}
+        if len(distances) != len(devices):
+            raise ValueError("two devices have the same ID")
+        for a, b in itertools.combinations(devices, 2):
+            distances[a.id][b.id] = distances[b.id][a.id] = distance(a, b)
+        links: dict[str, dict[str, int]] = {gpu.id: {} for gpu in gpus}
+        for a, b in itertools.combinations(gpus, 2):
+            if count := nvlinks(a, b):
+                links[a.id][b.id] = links[b.id][a.id] = count
+        machine = cls(gpus=gpus, nics=nics, levels=(), _distances=distances, _nvlinks=links)
+        return replace(machine, levels=machine._derived_levels())
+
+    def __hash__(self) -> int:
+        # Caches keyed by machine are hit on every call; they compare by identity first.
+        return hash((len(self.gpus), len(self.nics)))
+
+    @cached_property
+    def devices(self) -> Mapping[str, Device]:
+        """By ID: the GPUs, then the NICs."""
+        return {device.id: device for device in (*self.gpus, *self.nics)}
+
+    def distance(self, a: str, b: str) -> Distance:
+        """The PCIe path between two devices, whether or not NVLink joins them too."""
+        return self._distances[a][b]
+
+    def nvlinks(self, a: str, b: str) -> int:
+        """The links between two GPUs; through NVSwitches, the fewer active links of the two."""
+        return self._nvlinks[a].get(b, 0)
+
+    def find(self, reference: str) -> Device | None:
+        """The device with this ID, name or PCI address, in any letter case."""
+        wanted = reference.lower()
+        for device in self.devices.values():
+            if wanted in (device.id.lower(), device.name.lower(), device.pci_address):
+                return device
+        return None
+
+    def _derived_levels(self) -> tuple[AffinityLevel, ...]:
+        switches = components(list(self.devices), lambda a, b: self.distance(a, b) <= Distance.PXB)
+        islands = components([gpu.id for gpu in self.gpus], lambda a, b: self.nvlinks(a, b) > 0)
+        nodes: dict[Hashable, set[str]] = {}
+        for device in self.devices.values():
+            if (domain := self._numa_domain(device)) is not None:
+                nodes.setdefault(domain, set()).add(device.id)
+        return (
+            AffinityLevel(name=PCIE_SWITCH, groups=tuple(g for g in switches if len(g) > 1)),
+            AffinityLevel(name=NVLINK_ISLAND, groups=tuple(g for g in islands if len(g) > 1)),
+            AffinityLevel(name=NUMA_NODE, groups=tuple(map(frozenset, nodes.values()))),
+        )
+
+    def _numa_domain(self, device: Device) -> Hashable:
+        if isinstance(device, Gpu):
+            return numa_domain(device)
+        if device.numa_node is not None:
+            return device.numa_node
+        local = {
+            numa_domain(gpu)
+            for gpu in self.gpus
+            if self.distance(gpu.id, device.id) <= Distance.NODE
+        }
+        return local.pop() if len(local) == 1 else None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Snapshot:
+    """All that is known of the hardware at one moment."""
+
+    machine: Machine
+    described: bool = False
+    """It comes from a description, so its device nodes do not exist on this host."""
+    rdma_cm: bool = False
+    """Whether `/dev/infiniband/rdma_cm` exists."""
+    warnings: tuple[str, ...] = ()
+    """What could not be read, or had to be assumed; a sentence each."""
+
+
+def numa_domain(gpu: Gpu) -> Hashable:
+    """Equal for GPUs that share a NUMA node, even where the node's number is unknown."""
+    return gpu.cpu_affinity if gpu.numa_node is None else gpu.numa_node
+
+
+def components(ids: Sequence[str], joined: Callable[[str, str], bool]) -> list[frozenset[str]]:
+    """The connected components, in the order of their first members."""
+    found, rest = [], list(ids)
+    while rest:
+        component = [rest.pop(0)]
+        for member in component:
+            near = [other for other in rest if joined(member, other)]
+            component += near
+            rest = [other for other in rest if other not in near]
+        found.append(frozenset(component))
+    return found
