@@ -1,0 +1,241 @@
+"""The JSON that `devplugin topo -o json` writes and `--topology` reads.
+
+The format is public. It has records of its own so that the model can change without changing it.
+"""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from devplugin.formats.limits import MAX_NVLINKS, check_count, check_name
+from devplugin.model import (
+    AffinityLevel,
+    Distance,
+    Gpu,
+    InputError,
+    LinkLayer,
+    Machine,
+    Nic,
+    Port,
+    Snapshot,
+)
+from devplugin.model.errors import unknown
+from devplugin.model.pci import pci_address
+
+VERSION = 1
+
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_Text = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]
+_PciId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{4}\Z")]
+_DeviceNode = Annotated[str, Meta(pattern=r"\A[a-z]+[0-9]+\Z")]
+
+
+class _Record(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Device(_Record):
+    id: str
+    name: str
+    pci_address: str | None = None
+    pci_bridges: tuple[_Text, ...] = ()
+    numa_node: _Count | None = None
+
+
+class _Gpu(_Device, kw_only=True):
+    index: _Count
+    minor: _Count | None = None
+    product: _Text | None = None
+    memory_mib: _Count | None = None
+    cpu_affinity: _Text | None = None
+
+
+class _Port(_Record):
+    number: _Count
+    state: _Text = "ACTIVE"
+    physical_state: _Text = "LinkUp"
+    link_layer: LinkLayer | None = None
+    rate_gbps: Annotated[float, Meta(ge=0, le=1e6)] = 0
+
+
+class _Nic(_Device):
+    ports: tuple[_Port, ...] = ()
+    netdevs: tuple[_Text, ...] = ()
+    vendor: _PciId | None = None
+    model: _PciId | None = None
+    driver: _Text | None = None
+    uverbs: _DeviceNode | None = None
+    umad: tuple[_DeviceNode, ...] = ()
+    issm: tuple[_DeviceNode, ...] = ()
+
+
+class _Link(_Record):
+    a: str
+    b: str
+    distance: str
+    nvlinks: Annotated[int, Meta(ge=0, le=MAX_NVLINKS)] = 0
+
+
+class _Level(_Record):
+    name: _Text
+    groups: list[list[str]]
+
+
+class _LeftOut(_Record):
+    id: str
+    reason: str
+
+
+class _Document(_Record):
+    version: int
+    gpus: list[_Gpu]
+    nics: list[_Nic]
+    links: list[_Link]
+    levels: list[_Level] | None = None
+    left_out: tuple[_LeftOut, ...] = ()  # Not read back: the reader's own config decides.
+    warnings: tuple[str, ...] = ()
+
+
+def dump(machine: Machine, left_out: Mapping[str, str], warnings: Iterable[str]) -> str:
+    """One record a line, which suits `grep` and `diff`."""
+    order = list(machine.devices)
+    gpus = {gpu.id for gpu in machine.gpus}
+    lists: dict[str, Iterable[object]] = {
+        "gpus": (msgspec.convert(gpu, _Gpu, from_attributes=True) for gpu in machine.gpus),
+        "nics": (msgspec.convert(nic, _Nic, from_attributes=True) for nic in machine.nics),
+        "links": (
+            _Link(a, b, machine.distance(a, b).name, machine.nvlinks(a, b) if a in gpus else 0)
+            for a, b in itertools.combinations(order, 2)
+        ),
+        "levels": (
+            _Level(level.name, [[id for id in order if id in group] for group in level.groups])
+            for level in machine.levels
+        ),
+        "left_out": itertools.starmap(_LeftOut, left_out.items()),
+        "warnings": warnings,
+    }
+    members = [f'  "version": {VERSION}']
+    for key, records in lists.items():
+        body = ",".join(f"\n    {json.dumps(msgspec.to_builtins(record))}" for record in records)
+        members.append(f'  "{key}": [{body}\n  ]' if body else f'  "{key}": []')
+    return "{\n" + ",\n".join(members) + "\n}"
+
+
+def recognises(text: str) -> bool:
+    """A paste may start with `[` too: `[root@node ~]#`, or `[4m` left of an underline."""
+    return bool(re.match(r'[\s\ufeff]*(\{|\[\s*[\[\]{"])', text))
+
+
+def parse(text: str, source: str) -> Snapshot:
+    try:
+        document = _decode(text)
+        machine = _machine(document)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    # They go on to logs and terminals.
+    warnings = tuple(w if w.isprintable() else ascii(w) for w in document.warnings)
+    return Snapshot(machine=machine, described=True, warnings=warnings)
+
+
+def _decode(text: str) -> _Document:
+    cure = "compare it with what `devplugin topo -o json` writes"
+    try:
+        # The standard parser gives line numbers, and can see a repeated key.
+        data = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_object)
+        if isinstance(data, dict) and data.get("version", VERSION) != VERSION:
+            raise InputError(
+                f"$.version is {data['version']!r:.20}, but this release reads only {VERSION}; "
+                "write the file with this release's `devplugin topo -o json`"
+            )
+        return msgspec.convert(data, _Document)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{place}: not valid JSON: {error.msg}; {cure}") from None
+    except RecursionError:
+        raise InputError(f"nested too deeply; {cure}") from None
+    except (msgspec.ValidationError, ValueError) as error:
+        cause = str(error)
+        raise InputError(f"{cause if cause.isprintable() else ascii(cause)}; {cure}") from None
+
+
+def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(members)
+    if len(result) < len(members):
+        [(key, _)] = Counter(key for key, _ in members).most_common(1)
+        raise InputError(f"an object has the key {key!r:.40} twice; keep one")
+    return result
+
+
+def _machine(document: _Document) -> Machine:
+    _check_devices(document)
+    links = _links(document)
+    machine = Machine.build(
+        (Gpu(**asdict(gpu)) for gpu in document.gpus),
+        (
+            Nic(**{**asdict(nic), "ports": tuple(Port(**asdict(port)) for port in nic.ports)})
+            for nic in document.nics
+        ),
+        distance=lambda a, b: Distance[links[frozenset((a.id, b.id))].distance],
+        nvlinks=lambda a, b: links[frozenset((a.id, b.id))].nvlinks,
+    )
+    if document.levels is None:
+        return machine
+    return replace(machine, levels=_levels(document.levels, machine))
+
+
+def _check_devices(document: _Document) -> None:
+    places: dict[str, _Device] = {f"$.gpus[{i}]": gpu for i, gpu in enumerate(document.gpus)}
+    places |= {f"$.nics[{i}]": nic for i, nic in enumerate(document.nics)}
+    check_count(places)
+    seen: dict[tuple[str, str], str] = {}
+    for place, device in places.items():
+        for field, value in ("id", device.id), ("name", device.name):
+            check_name(value, f"{place}.{field}")
+            if (first := seen.setdefault((field, value), place)) != place:
+                raise InputError(f"{place}.{field}: {first} is {value!r} too; make them differ")
+        if (address := device.pci_address) is not None and pci_address(address) != address:
+            raise InputError(f"{place}.pci_address: spell {address!r:.40} like 0000:1b:00.0")
+
+
+def _links(document: _Document) -> dict[frozenset[str], _Link]:
+    gpus = {gpu.id for gpu in document.gpus}
+    ids = gpus | {nic.id for nic in document.nics}
+    links = {}
+    for i, link in enumerate(document.links):
+        place, pair = f"$.links[{i}]", frozenset((link.a, link.b))
+        if strangers := pair - ids:
+            raise InputError(f"{place}: {unknown('device', min(strangers), ids)}")
+        if link.distance not in Distance.__members__:
+            raise InputError(f"{place}: {unknown('distance', link.distance, Distance.__members__)}")
+        if len(pair) == 1 or pair in links:
+            raise InputError(f"{place}: give each pair of different devices once")
+        if link.nvlinks and not pair <= gpus:
+            raise InputError(f"{place}: NVLink joins only GPUs; set nvlinks to 0")
+        links[pair] = link
+    for a, b in itertools.combinations(sorted(ids), 2):
+        if frozenset((a, b)) not in links:
+            raise InputError(f"$.links: no link joins {a} and {b}; give one for every pair")
+    return links
+
+
+def _levels(levels: list[_Level], machine: Machine) -> tuple[AffinityLevel, ...]:
+    found: dict[str, AffinityLevel] = {}
+    for i, level in enumerate(levels):
+        if level.name in found:
+            raise InputError(f"$.levels[{i}]: an earlier level is {level.name!r} too; rename one")
+        for id, count in Counter(itertools.chain(*level.groups)).items():
+            if id not in machine.devices:
+                raise InputError(f"$.levels[{i}]: {unknown('device', id, machine.devices)}")
+            if count > 1:
+                raise InputError(f"$.levels[{i}]: {id} is listed twice; keep it in one group")
+        groups = tuple(frozenset(group) for group in level.groups if group)
+        found[level.name] = AffinityLevel(name=level.name, groups=groups)
+    return tuple(found.values())
