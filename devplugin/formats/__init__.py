@@ -6,5 +6,5 @@ from devplugin.model import Snapshot
 
 def parse(text: str, source: str) -> Snapshot:
     """The machine that `text` describes, in either format. `source` names it in messages."""
-    reader = topo_json if topo_json.recognises(text) else smi
-    return reader.parse(text, source)
+    read = topo_json.parse if topo_json.recognises(text) else smi.parse
+    return read(text, source)

@@ -32,6 +32,9 @@ from devplugin.model.pci import pci_address
 
 VERSION = 1
 
+# Code fences and comment lines. Removing them leaves the line numbers as they were.
+_NOT_JSON = re.compile(r"\A\ufeff|^[ \t]*(?:```|//|#).*", re.MULTILINE)
+
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Text = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]
 _PciId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{4}\Z")]
@@ -83,6 +86,9 @@ class _Link(_Record):
     distance: str
     nvlinks: Annotated[int, Meta(ge=0, le=MAX_NVLINKS)] = 0
 
+    def __post_init__(self) -> None:
+        self.distance = self.distance.strip().upper()
+
 
 class _Level(_Record):
     name: _Text
@@ -131,7 +137,7 @@ def dump(machine: Machine, left_out: Mapping[str, str], warnings: Iterable[str])
 
 def recognises(text: str) -> bool:
     """A paste may start with `[` too: `[root@node ~]#`, or `[4m` left of an underline."""
-    return bool(re.match(r'[\s\ufeff]*(\{|\[\s*[\[\]{"])', text))
+    return bool(re.match(r'\s*(\{|\[\s*[\[\]{"])', _NOT_JSON.sub("", text)))
 
 
 def parse(text: str, source: str) -> Snapshot:
@@ -149,10 +155,11 @@ def _decode(text: str) -> _Document:
     cure = "compare it with what `devplugin topo -o json` writes"
     try:
         # The standard parser gives line numbers, and can see a repeated key.
-        data = json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_object)
-        if isinstance(data, dict) and data.get("version", VERSION) != VERSION:
+        data = json.loads(_NOT_JSON.sub("", text), object_pairs_hook=_object)
+        version = data.get("version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version != VERSION:
             raise InputError(
-                f"$.version is {data['version']!r:.20}, but this release reads only {VERSION}; "
+                f"$.version is {version}, but this release reads only {VERSION}; "
                 "write the file with this release's `devplugin topo -o json`"
             )
         return msgspec.convert(data, _Document)
