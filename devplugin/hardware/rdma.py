@@ -1,0 +1,171 @@
+"""RDMA devices as sysfs shows them.
+
+The walk starts at `class/infiniband`, never at the netdevs: a bond has no PCI link, and ordinary
+Ethernet cards are none of our business.
+"""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from devplugin.hardware.pci_tree import PciTree, function_of
+from devplugin.hardware.sysfs import attribute, entries, target
+from devplugin.model import LinkLayer, Nic, Port
+
+_MELLANOX = "15b3"
+_MANAGES_NVSWITCHES = b"SMDL=SW_MNG"
+_MAX_VPD_BYTES = 32 << 10
+_MAX_NETDEV_DEPTH = 8
+_LINK_LAYERS = {layer.value: layer for layer in LinkLayer}
+_REPRESENTOR = re.compile(r"(c\d+)?pf\d+((vf|sf)\d+)?")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Found:
+    nic: Nic
+    """Still without an address, which depends on the function's other devices."""
+    function: Path | None
+    """None unless it is a device of the PCI function itself."""
+
+
+def scan(tree: PciTree, dev: Path, warnings: list[str]) -> list[Nic]:
+    nodes = _device_nodes(tree.sysfs)
+    found = [
+        _read(path, tree, nodes.get(path.name, []), dev)
+        for path in entries(tree.sysfs / "class/infiniband")
+        if target(path)
+    ]
+    with_verbs = {each.function for each in found if each.function and each.nic.uverbs}
+    nics: dict[str, Nic] = {}
+    unchecked = []
+    for each in found:
+        nic, function = each.nic, each.function
+        if not nic.uverbs and (function in with_verbs or "smi" in nic.name):
+            continue  # an SMI device: only for subnet management, beside a real NIC
+        if function and nic.vendor == _MELLANOX:
+            manages = _manages_nvswitches(function)
+            if manages:
+                continue
+            if manages is None and LinkLayer.INFINIBAND in nic.link_layers:
+                unchecked.append(nic.name)
+        if function and function.name not in nics:
+            nic = replace(nic, id=function.name, pci_address=function.name)
+        nics[nic.id] = nic
+
+    troubles = {
+        "The VPD of {} cannot be read, so NVSwitch management ports among them go unnoticed; "
+        "run as root, or exclude such ports.": unchecked,
+        "There is no uverbs device for {}, so pods cannot use verbs there; load the ib_uverbs "
+        "kernel module.": [nic.name for nic in nics.values() if not nic.uverbs],
+        "The uverbs node of {} is missing from the device root; check --dev-root.": [
+            nic.name for nic in nics.values() if nic.uverbs and not _exists(dev, nic.uverbs)
+        ],
+    }
+    warnings += (text.format(", ".join(names)) for text, names in troubles.items() if names)
+    return list(nics.values())
+
+
+def without_representors(nic: Nic) -> Nic:
+    """In switchdev mode mlx5 adds a port for each possible VF. Only the first, the uplink, counts.
+
+    A function has at most two physical Ethernet ports.
+    """
+    ethernet = nic.link_layers == {LinkLayer.ETHERNET}
+    switchdev = nic.driver == "mlx5_core" and ethernet and len(nic.ports) > 2
+    return replace(nic, ports=nic.ports[:1]) if switchdev else nic
+
+
+def _device_nodes(sysfs: Path) -> dict[str, list[str]]:
+    """By RDMA device. The digit in `uverbs3` says nothing about the one in `mlx5_3`."""
+    nodes: dict[str, list[str]] = {}
+    for kind in "infiniband_verbs", "infiniband_mad":
+        for path in entries(sysfs / "class" / kind):
+            nodes.setdefault(attribute(path / "ibdev"), []).append(path.name)
+    return nodes
+
+
+def _exists(dev: Path, node: str) -> bool:
+    return os.access(dev / "infiniband" / node, os.F_OK)
+
+
+def _read(path: Path, tree: PciTree, nodes: list[str], dev: Path) -> _Found:
+    parent = attribute(path / "parent")  # soft-RoCE and soft-iWARP name their netdev
+    device = _below(tree.sysfs / "class/net" / parent) if parent else target(path / "device")
+    function = function_of(device)
+    place = tree.place(function)
+    ports = [port for port in entries(path / "ports") if port.name.isdecimal()]
+    nic = Nic(
+        id=path.name,
+        name=path.name,
+        pci_bridges=place.bridges,
+        numa_node=place.numa_node,
+        ports=tuple(map(_port, ports)),
+        netdevs=(parent,) if parent else _netdevs(path, ports, tree.sysfs),
+        uverbs=next((node for node in nodes if node.startswith("uverbs")), None),
+        umad=tuple(node for node in nodes if node.startswith("umad") and _exists(dev, node)),
+        issm=tuple(node for node in nodes if node.startswith("issm") and _exists(dev, node)),
+    )
+    if parent or not function:
+        return _Found(nic=nic, function=None)
+    driver = target(function / "driver")
+    nic = replace(
+        nic,
+        vendor=attribute(function / "vendor").removeprefix("0x") or None,
+        model=attribute(function / "device").removeprefix("0x") or None,
+        driver=driver.name if driver else None,
+    )
+    return _Found(nic=nic, function=function if device == function else None)
+
+
+def _below(netdev: Path) -> Path | None:
+    """The device that carries a netdev; under a VLAN or a bond, its first member's."""
+    for _ in range(_MAX_NETDEV_DEPTH):
+        lower = [path for path in entries(netdev) if path.name.startswith("lower_")]
+        if not lower:
+            break
+        netdev = lower[0]
+    return target(netdev / "device")
+
+
+def _port(path: Path) -> Port:
+    def named(name: str) -> str:  # `4: ACTIVE`
+        return attribute(path / name).rpartition(":")[2].strip() or "UNKNOWN"
+
+    rate = re.match(r"\d+(\.\d+)?", attribute(path / "rate"))  # `400 Gb/sec (4X NDR)`
+    return Port(
+        number=int(path.name),
+        state=named("state"),
+        physical_state=named("phys_state"),
+        link_layer=_LINK_LAYERS.get(attribute(path / "link_layer").lower()),
+        rate_gbps=float(rate[0]) if rate else 0,
+    )
+
+
+def _netdevs(path: Path, ports: list[Path], sysfs: Path) -> tuple[str, ...]:
+    """The function's own, and those of its default GIDs, which is where a bond shows."""
+    names = [netdev.name for netdev in entries(path / "device/net")]
+    names += (attribute(port / "gid_attrs/ndevs/0") for port in ports)
+    return tuple(
+        name
+        for name in dict.fromkeys(filter(None, names))
+        if not _REPRESENTOR.fullmatch(attribute(sysfs / "class/net" / name / "phys_port_name"))
+    )
+
+
+def _manages_nvswitches(function: Path) -> bool | None:
+    """None if we may not look. The mark may be on only some functions of the slot."""
+    slot = function.name.rpartition(".")[0]
+    verdict: bool | None = False
+    for sibling in entries(function.parent):
+        if sibling.name.rpartition(".")[0] != slot:
+            continue
+        try:
+            with (sibling / "vpd").open("rb") as vpd:
+                if _MANAGES_NVSWITCHES in vpd.read(_MAX_VPD_BYTES):
+                    return True
+        except PermissionError:
+            verdict = None
+        except OSError:
+            continue  # VFs and many cards have no VPD
+    return verdict
