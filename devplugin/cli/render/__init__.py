@@ -1,0 +1,1 @@
+"""Reports for people. Only these modules import `rich`."""
