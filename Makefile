@@ -25,3 +25,8 @@ $(BIN)/python:
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	@touch $@ .venv/installed
+
+protos: .venv/installed-lint
+	$(BIN)/python -m grpc_tools.protoc -Idevplugin/kubelet=protos --python_out=. --pyi_out=. \
+		$(patsubst protos/%,devplugin/kubelet/%,$(wildcard protos/*.proto))
+	sed -i '1i # mypy: disable-error-code=type-arg' devplugin/kubelet/*_pb2.pyi

@@ -1,0 +1,7 @@
+"""gRPC with the kubelet: the device plugin that it calls, and its PodResources list."""
+
+from devplugin.kubelet.plugins import Plugins
+from devplugin.kubelet.podresources import PodResources, Unavailable
+from devplugin.kubelet.service import Backend, Refused
+
+__all__ = ["Backend", "Plugins", "PodResources", "Refused", "Unavailable"]

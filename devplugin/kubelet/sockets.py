@@ -1,0 +1,52 @@
+"""gRPC over Unix sockets."""
+
+import socket
+from pathlib import Path
+from urllib.parse import quote
+
+import grpc
+
+MAX_PATH_BYTES = 107
+MAX_MESSAGE_BYTES = 4 << 20
+"""The largest request that we take. It is also the largest device list that a kubelet takes."""
+
+
+def dial(path: Path, max_answer_bytes: int = MAX_MESSAGE_BYTES) -> grpc.aio.Channel:
+    options = [
+        # Otherwise a new channel inherits the backoff of earlier ones to the same path.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 100),
+        ("grpc.default_authority", "localhost"),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        ("grpc.max_receive_message_length", max_answer_bytes),
+    ]
+    return grpc.aio.insecure_channel(_address(path), options)
+
+
+async def serve(path: Path, handler: grpc.GenericRpcHandler) -> grpc.aio.Server:
+    """Starts a server, or raises OSError. Stopping it deletes `path`, whoever owns that by then."""
+    options = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
+    server = grpc.aio.server(handlers=[handler], options=options)
+    try:
+        server.add_insecure_port(_address(path))
+    except RuntimeError as error:
+        raise OSError(f"cannot listen in {path.parent}") from error
+    await server.start()
+    return server
+
+
+def is_dead(path: Path) -> bool:
+    """Whether it is certain that nobody listens at `path`."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(str(path))
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError | FileNotFoundError)
+    return False
+
+
+def _address(path: Path) -> str:
+    return f"unix:{quote(bytes(path))}"
