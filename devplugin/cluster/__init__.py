@@ -1,0 +1,7 @@
+"""The Kubernetes API server. Its client library is loaded only once there is a server to use."""
+
+from devplugin.cluster.api import Api, ApiError
+from devplugin.cluster.credentials import connect
+from devplugin.cluster.pods import Pods
+
+__all__ = ["Api", "ApiError", "Pods", "connect"]

@@ -1,0 +1,99 @@
+"""The few fields of a pod that we read. The decoder skips the rest without building it."""
+
+import math
+import re
+from fractions import Fraction
+
+import msgspec
+
+from devplugin.model import Container, PodName, PodSpec, Role
+
+_QUANTITY = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE]([+-]?\d{1,2})|([a-zA-Z]*))")
+_SCALES: dict[str, Fraction | int] = {
+    **{suffix: Fraction(1000) ** n for n, suffix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
+    **{f"{prefix}i": 1024**n for n, prefix in enumerate("KMGTPE", 1)},
+}
+
+
+class _Annotations(msgspec.Struct):
+    strategy: str | None = msgspec.field(name="devplugin/strategy", default=None)
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    annotations: _Annotations | None = None
+
+
+class _Resources(msgspec.Struct):
+    limits: dict[str, str | float] | None = None
+
+
+class _Container(msgspec.Struct, rename="camel"):
+    name: str
+    resources: _Resources | None = None
+    restart_policy: str | None = None
+
+    def to_model(self, role: Role) -> Container:
+        limits = (self.resources.limits if self.resources else None) or {}
+        counts = {name: quantity(str(n)) for name, n in limits.items() if _is_extended(name)}
+        return Container(name=self.name, role=role, wants={r: n for r, n in counts.items() if n})
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    node_name: str = ""
+    init_containers: list[_Container] | None = None
+    containers: list[_Container] | None = None
+
+
+class _Status(msgspec.Struct, rename="camel"):
+    phase: str = "Pending"
+    start_time: str | None = None
+
+
+class Pod(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+    status: _Status = msgspec.field(default_factory=_Status)
+
+    def to_model(self) -> PodSpec:
+        metadata, status = self.metadata, self.status
+        first = [
+            container.to_model(Role.SIDECAR if container.restart_policy == "Always" else Role.INIT)
+            for container in self.spec.init_containers or ()
+        ]
+        return PodSpec(
+            name=PodName(metadata.namespace, metadata.name),
+            uid=metadata.uid,
+            containers=(*first, *(app.to_model(Role.APP) for app in self.spec.containers or ())),
+            awaiting_admission=status.phase == "Pending" and status.start_time is None,
+            finished=status.phase in ("Succeeded", "Failed"),
+            strategy=metadata.annotations.strategy if metadata.annotations else None,
+        )
+
+
+class PodList(msgspec.Struct):
+    metadata: _Metadata
+    items: list[Pod] | None = None
+
+
+class WatchEvent(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+def quantity(text: str) -> int:
+    """A Kubernetes quantity, rounded up; 0 if it is none. The API server writes 1000 as "1k"."""
+    if text.isdecimal() and len(text) < 20:
+        return int(text)
+    if not (match := _QUANTITY.fullmatch(text)):
+        return 0
+    number, exponent, suffix = match.groups()
+    scale = Fraction(10) ** int(exponent) if exponent else _SCALES.get(suffix, 0)
+    return math.ceil(Fraction(number) * scale)
+
+
+def _is_extended(resource: str) -> bool:
+    return "/" in resource and "kubernetes.io/" not in resource
