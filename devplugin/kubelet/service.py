@@ -44,6 +44,7 @@ class Service:
         self._backend = backend
         self._changes = changes
         self._devices = b""
+        self._calls_under_way = 0
 
     def advertise(self, entries: Sequence[Entry]) -> None:
         devices = pb.ListAndWatchResponse(devices=map(_device, entries)).SerializeToString()
@@ -55,19 +56,44 @@ class Service:
         self._changes.notify()
 
     def close(self) -> None:
-        """Ends each stream once it has sent the latest list."""
+        """Ends each stream once it has sent the latest list and no call is under way."""
         self.closed = True
         self._changes.notify()
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods = {
-            "GetDevicePluginOptions": _unary(self._options),
+            "GetDevicePluginOptions": self._unary(self._options),
             "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch),
-            "GetPreferredAllocation": _unary(self._prefer),
-            "Allocate": _unary(self._allocate),
-            "PreStartContainer": _unary(self._pre_start),
+            "GetPreferredAllocation": self._unary(self._prefer),
+            "Allocate": self._unary(self._allocate),
+            "PreStartContainer": self._unary(self._pre_start),
         }
         return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
+
+    def _unary(
+        self, method: Callable[[bytes], Awaitable[Message]]
+    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        async def handle(request: bytes, context: _Context) -> bytes:
+            self._calls_under_way += 1
+            # It runs once the answer has been sent. The stubs admit no callable here.
+            context.add_done_callback(self._end_call)  # type: ignore[arg-type]
+            try:
+                return (await method(request)).SerializeToString()
+            except (Refused, DecodeError) as error:
+                context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
+                context.set_details(str(error)[:_MAX_STATUS_CHARACTERS])
+                return b""
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _end_call(self, _: object) -> None:
+        self._calls_under_way -= 1
+        if self.closed:
+            self._changes.notify()
+
+    def _may_hang_up(self) -> bool:
+        # When a stream ends the kubelet closes the connection, failing any call that is on it.
+        return self.closed and not self._calls_under_way
 
     async def _options(self, _: bytes) -> Message:
         return OPTIONS
@@ -80,10 +106,10 @@ class Service:
         sent: bytes | None = None
 
         def has_news() -> bool:
-            return self.closed or sent != self._devices
+            return self._may_hang_up() or sent != self._devices
 
         try:
-            while sent != self._devices or not self.closed:
+            while sent != self._devices or not self._may_hang_up():
                 if sent != self._devices:
                     sent = self._devices
                     await context.write(sent)
@@ -120,18 +146,6 @@ class Service:
 
     async def _pre_start(self, _: bytes) -> Message:
         return pb.PreStartContainerResponse()
-
-
-def _unary(method: Callable[[bytes], Awaitable[Message]]) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    async def handle(request: bytes, context: _Context) -> bytes:
-        try:
-            return (await method(request)).SerializeToString()
-        except (Refused, DecodeError) as error:
-            context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
-            context.set_details(str(error)[:_MAX_STATUS_CHARACTERS])
-            return b""
-
-    return grpc.unary_unary_rpc_method_handler(handle)
 
 
 def _device(entry: Entry) -> pb.Device:

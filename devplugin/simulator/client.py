@@ -1,5 +1,6 @@
 """The kubelet's end of the connection to one device plugin."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -87,6 +88,11 @@ class PluginClient:
         except grpc.aio.AioRpcError as error:
             status = f"{error.code().name}: {error.details()}"
             raise PluginFault(f"{self.resource}: {method} failed with {status}") from error
+        except asyncio.CancelledError:
+            # grpc reports a channel closed under a call as if the caller had been cancelled.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise PluginFault(f"{self.resource}: disconnected during {method}") from None
 
 
 def _advertised(device: pb.Device) -> Advertised:
