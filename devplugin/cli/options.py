@@ -28,6 +28,11 @@ def config(command: F) -> F:
     return flag("--config", type=PATH, help="A YAML config; without one, the defaults.")(command)
 
 
+def state_dir(command: F) -> F:
+    about = "For what must outlive a restart."
+    return flag("--state-dir", type=PATH, default="/var/lib/devplugin", help=about)(command)
+
+
 def hardware(command: F) -> F:
     for add in (
         flag("--driver-root", type=PATH, default="/", help="Where NVIDIA's driver is installed."),

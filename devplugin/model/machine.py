@@ -55,7 +55,7 @@ class Machine:
             if count := nvlinks(a, b):
                 links[a.id][b.id] = links[b.id][a.id] = count
         machine = cls(gpus=gpus, nics=nics, levels=(), _distances=distances, _nvlinks=links)
-        return replace(machine, levels=machine._derived_levels())
+        return replace(machine, levels=machine.derived_levels())
 
     def __hash__(self) -> int:
         # Caches keyed by machine are hit on every call; they compare by identity first.
@@ -82,7 +82,8 @@ class Machine:
                 return device
         return None
 
-    def _derived_levels(self) -> tuple[AffinityLevel, ...]:
+    def derived_levels(self) -> tuple[AffinityLevel, ...]:
+        """The levels that the links imply, whatever has been declared."""
         switches = components(list(self.devices), lambda a, b: self.distance(a, b) <= Distance.PXB)
         islands = components([gpu.id for gpu in self.gpus], lambda a, b: self.nvlinks(a, b) > 0)
         nodes: dict[Hashable, set[str]] = {}

@@ -40,7 +40,12 @@ def pci_distance(a: Device, b: Device) -> Distance:
 
 
 def pci_order(device: Device) -> tuple[bool, list[str]]:
-    """A sort key: by address, then those without one by name, `mlx5_2` before `mlx5_10`."""
+    """A sort key: by address, then those without one by name."""
     if device.pci_address:
         return False, [device.pci_address.zfill(16), device.id]
-    return True, [part.zfill(16) for part in re.split(r"(\d+)", device.name)]
+    return True, name_order(device)
+
+
+def name_order(device: Device) -> list[str]:
+    """A sort key that puts `mlx5_2` before `mlx5_10`."""
+    return [part.zfill(16) if part.isdigit() else part for part in re.split(r"(\d+)", device.name)]

@@ -1,0 +1,71 @@
+"""Which IDs are free. The kubelet says so for the resource that it asks about, and no other."""
+
+from collections.abc import Mapping
+
+from devplugin.admission.attribution import Specs
+from devplugin.model import Listing, PodName
+from devplugin.offers import Offer
+
+_Claim = tuple[PodName, str]
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self._pods: set[PodName] = set()
+        self._claims: dict[str, set[_Claim]] = {}
+        self._released: dict[str, set[_Claim]] = {}
+        """Still listed, as older kubelets list dead pods, but since seen to be available."""
+        self._withheld: dict[str, set[str]] = {}
+        """Held by nobody that we know, such as an init container from before our restart."""
+
+    def update(self, listing: Listing, given: Listing, specs: Specs) -> None:
+        self._claims = {}
+        for source in listing, given:
+            for pod, containers in source.items():
+                for grants in containers.values():
+                    if grants and not ((spec := specs.get(pod)) and spec.finished):
+                        for resource, ids in grants.items():
+                            self._claims.setdefault(resource, set()).update([(pod, i) for i in ids])
+        for resource, released in self._released.items():
+            released &= self._claims.get(resource, set())
+        if not listing.keys() >= self._pods:
+            self._withheld.clear()  # the pod that went may have been their holder
+        self._pods = set(listing)
+
+    def allocated(self, resource: str, ids: frozenset[str], pod: PodName | None) -> None:
+        if pod is None:
+            self._withheld.setdefault(resource, set()).update(ids)
+        else:
+            self._claims.setdefault(resource, set()).update((pod, i) for i in ids)
+            self._released.get(resource, set()).difference_update((pod, i) for i in ids)
+
+    def holders(self, resource: str) -> Mapping[str, PodName]:
+        claims = self._claims.get(resource, set()) - self._released.get(resource, set())
+        return {held: pod for pod, held in claims}
+
+    def free(self, offer: Offer) -> frozenset[str]:
+        taken = self.holders(offer.resource).keys() | self._withheld.get(offer.resource, set())
+        return frozenset(
+            i for i, entry in offer.entries.items() if entry.healthy and i not in taken
+        )
+
+    def correct(
+        self, offer: Offer, available: frozenset[str], must_include: frozenset[str]
+    ) -> frozenset[int | None] | None:
+        """Learns from the kubelet's own list. Returns the NUMA nodes that it seems confined to.
+
+        Under a topology hint `available` holds only those nodes' devices, so whole nodes missing
+        are taken for a hint, and single devices for held.
+        """
+        resource, spare = offer.resource, available - must_include
+        stale = [claim for claim in self._claims.get(resource, ()) if claim[1] in spare]
+        self._released.setdefault(resource, set()).update(stale)
+        withheld = self._withheld.setdefault(resource, set())
+        withheld -= spare
+        missing = self.free(offer) - available
+        if not missing:
+            return None
+        nodes = frozenset(offer.entries[i].numa_node for i in available if i in offer.entries)
+        inside = {i for i in missing if offer.entries[i].numa_node in nodes}
+        withheld |= inside
+        return nodes if missing - inside else None

@@ -1,0 +1,33 @@
+"""Turns the shared flags into a config and a snapshot of the hardware."""
+
+import asyncio
+from pathlib import Path
+
+from devplugin import formats, hardware
+from devplugin.config import Config, loads
+from devplugin.formats.builtin import MACHINES
+from devplugin.host.files import read_text
+from devplugin.model import InputError, Snapshot
+from devplugin.strategy.registry import Strategies
+
+
+def load_config(path: Path | None) -> Config:
+    return loads(read_text(path), str(path), Strategies) if path else Config()
+
+
+def load_snapshot(
+    topology: str | None, sysfs_root: Path, dev_root: Path, driver_root: Path
+) -> Snapshot:
+    if topology:
+        return described(topology)
+    roots = hardware.Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
+    return asyncio.run(hardware.discover(roots))
+
+
+def described(topology: str) -> Snapshot:
+    if build := MACHINES.get(topology.lower()):
+        return Snapshot(machine=build(), described=True)
+    if not Path(topology).exists():
+        names = ", ".join(MACHINES)
+        raise InputError(f"{topology}: no such file, and no such built-in machine; valid: {names}")
+    return formats.parse(read_text(Path(topology)), topology)

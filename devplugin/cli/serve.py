@@ -1,0 +1,57 @@
+"""`devplugin serve`: the plugin itself."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+import click
+
+from devplugin.cli import options
+from devplugin.cli.inputs import described
+from devplugin.cli.options import PATH, flag
+from devplugin.daemon.main import Options, serve
+from devplugin.hardware import Roots
+
+
+def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if not text:
+        return None
+    host, colon, port = text.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9410 or :9410")
+    return host.strip("[]"), int(port)
+
+
+@click.command("serve")
+@options.config
+@options.hardware
+@flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
+@options.state_dir
+@flag("--listen", metavar="HOST:PORT", callback=_address, help="For /metrics, /healthz, /readyz.")
+@flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
+@flag("--node-name", help="This node's name in the API server.")
+def command(
+    config: Path | None,
+    topology: str | None,
+    sysfs_root: Path,
+    dev_root: Path,
+    driver_root: Path,
+    kubelet_dir: Path,
+    state_dir: Path,
+    listen: tuple[str, int] | None,
+    kubeconfig: Path | None,
+    node_name: str | None,
+) -> None:
+    """Offer this node's GPUs and NICs to its kubelet."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
+    settings = Options(
+        hardware=described(topology) if topology else roots,
+        kubelet_dir=kubelet_dir,
+        state_dir=state_dir,
+        config=config,
+        listen=listen,
+        kubeconfig=kubeconfig,
+        node_name=node_name,
+    )
+    asyncio.run(serve(settings))

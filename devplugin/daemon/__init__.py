@@ -1,0 +1,1 @@
+"""The program behind `serve`: it wires the parts together, reloads, and reports."""

@@ -1,0 +1,14 @@
+"""Answers one of the kubelet's questions with its part of a plan for the whole pod."""
+
+from devplugin.planner.decide import decide, runs_third_party_code, warm_up
+from devplugin.planner.records import Cause, Decision, Fallback, Question
+
+__all__ = [
+    "Cause",
+    "Decision",
+    "Fallback",
+    "Question",
+    "decide",
+    "runs_third_party_code",
+    "warm_up",
+]

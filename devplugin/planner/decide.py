@@ -1,0 +1,127 @@
+"""Picks the strategy, plans with it, and falls back until there is an answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from devplugin.model import NoFit, Request
+from devplugin.model.errors import unknown
+from devplugin.offers import Offers
+from devplugin.planner.records import Cause, Decision, Fallback, Question
+from devplugin.planner.requests import Ask, Asks, container_asks, pod_asks, to_ids, to_request
+from devplugin.strategy.binders.topology import Topology
+from devplugin.strategy.pipeline import Strategy, bind, prepare
+
+Strategies = Mapping[str, Strategy]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    binding: Strategy
+    preparing: Mapping[str, tuple[Strategy, ...]]
+    """By resource, those whose filters and sorters apply."""
+
+
+def decide(
+    question: Question, offers: Offers, strategies: Strategies, instead: Fallback | None = None
+) -> Decision:
+    """Never raises. With `instead`, the chosen strategy is passed over for that reason."""
+    fallbacks = list(question.fallbacks)
+    asked_for = question.subject.spec.strategy if question.subject.spec else None
+    if asked_for is not None and asked_for not in strategies:
+        message = unknown("strategy", asked_for[:63], strategies)
+        fallbacks.append(Fallback(Cause.UNKNOWN_STRATEGY, message))
+    if instead is None:
+        choice = _choose(question, offers, strategies)
+        name = choice.binding.name
+        try:
+            outcome = _plan(question, offers, choice)
+            if isinstance(outcome, Decision):
+                return replace(outcome, fallbacks=tuple(fallbacks)) if fallbacks else outcome
+            instead = Fallback(Cause.NO_FIT, f"{name}: {outcome.reason}")
+        except Exception as error:
+            instead = Fallback(Cause.STRATEGY_FAILED, f"{name}: {error!r}")
+    fallbacks.append(instead)
+    try:
+        bare = _Choice(strategies["topology"], dict.fromkeys(offers.resources, ()))
+        outcome = _plan(question, offers, bare)
+        if isinstance(outcome, Decision):
+            return replace(outcome, fallbacks=tuple(fallbacks))
+    except Exception as error:
+        fallbacks.append(Fallback(Cause.INTERNAL_ERROR, repr(error)))
+    plan = {question.resource: _completed(question, ())}
+    return Decision(question=question, plan=plan, strategy="none", fallbacks=tuple(fallbacks))
+
+
+def runs_third_party_code(question: Question, offers: Offers, strategies: Strategies) -> bool:
+    choice = _choose(question, offers, strategies)
+    return any(
+        strategy.third_party
+        for resource, chosen in choice.preparing.items()
+        if resource in question.subject.pod_wants or resource == question.resource
+        for strategy in chosen
+    )
+
+
+def warm_up(offers: Offers) -> None:
+    """Has `topology` index a new machine now, and not while the kubelet waits."""
+    Topology().bind(Request(machine=offers.machine, demands=()))
+
+
+def _choose(question: Question, offers: Offers, strategies: Strategies) -> _Choice:
+    """A pod's annotation picks the binder and adds stages; it cannot lift the operator's."""
+    subject = question.subject
+    own = {resource: strategies[offer.strategy] for resource, offer in offers.resources.items()}
+    if annotated := strategies.get(subject.spec.strategy or "") if subject.spec else None:
+        both = {r: (s,) if s is annotated else (annotated, s) for r, s in own.items()}
+        return _Choice(annotated, both)
+    wanted = (s for r, s in own.items() if r in subject.pod_wants or r == question.resource)
+    return _Choice(next(wanted, strategies["topology"]), {r: (s,) for r, s in own.items()})
+
+
+def _plan(question: Question, offers: Offers, choice: _Choice) -> Decision | NoFit:
+    """Plans the whole pod, and then this container within the pod's set."""
+    subject, asks = question.subject, container_asks(question, offers)
+    alone = subject.pod_wants == subject.wants and not subject.siblings and not subject.reusable
+    if alone or (whole := pod_asks(question, offers, asks)) == asks:
+        return _place(question, asks, offers, choice)
+    pod = _place(question, whole, offers, choice, whole_pod=True)
+    if isinstance(pod, NoFit):
+        return _place(question, asks, offers, choice)
+    within = {}
+    for resource, ask in asks.items():
+        ids = ask.ids.intersection(pod.plan.get(resource, ()))
+        within[resource] = (
+            Ask(ask.units, ids | ask.must, ask.must) if len(ids) >= ask.units else ask
+        )
+    # The leftovers that matter now are the other containers' share.
+    rest = {r: question.free[r].intersection(ids) for r, ids in pod.plan.items() if r in whole}
+    own = _place(replace(question, free=rest), within, offers, choice)
+    if isinstance(own, NoFit):
+        return own
+    return replace(own, question=question, optimal=own.optimal and pod.optimal, steps=pod.steps)
+
+
+def _place(
+    question: Question, asks: Asks, offers: Offers, choice: _Choice, whole_pod: bool = False
+) -> Decision | NoFit:
+    siblings = {} if whole_pod else question.subject.siblings
+    request, steps = prepare(to_request(asks, offers, question.free, siblings), choice.preparing)
+    placement = bind(request, choice.binding.binder.stage)
+    if isinstance(placement, NoFit):
+        return placement
+    plan = to_ids(placement, asks, offers)
+    if len(answer := plan.get(question.resource, ())) < question.size:
+        plan[question.resource] = _completed(question, answer)
+    return Decision(
+        question=question,
+        plan=plan,
+        strategy=choice.binding.name,
+        optimal=placement.optimal is True,
+        steps=steps,
+    )
+
+
+def _completed(question: Question, chosen: tuple[str, ...]) -> tuple[str, ...]:
+    """A valid answer, even from IDs that we have stopped offering since the kubelet last heard."""
+    in_order = [*sorted(question.must_include), *chosen, *sorted(question.available)]
+    return tuple(dict.fromkeys(in_order))[: question.size]

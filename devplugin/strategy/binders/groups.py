@@ -1,0 +1,34 @@
+"""The groups that the links imply, whatever affinity levels the config declares."""
+
+import itertools
+from collections.abc import Hashable, Iterable
+
+from devplugin.model import Distance, Machine
+from devplugin.model.machine import components, numa_domain
+
+
+def within(machine: Machine, limit: Distance) -> list[frozenset[str]]:
+    """Each GPU with all that is within `limit` of it. How far NICs are apart never matters."""
+    gpus = {gpu.id for gpu in machine.gpus}
+
+    def near(a: str, b: str) -> bool:
+        return (a in gpus or b in gpus) and machine.distance(a, b) <= limit
+
+    return [group for group in components(list(machine.devices), near) if len(group) > 1]
+
+
+def all_within(machine: Machine, groups: Iterable[frozenset[str]], limit: Distance) -> bool:
+    """True in a tree, where nearness is transitive."""
+    gpus = {gpu.id for gpu in machine.gpus}
+    return all(
+        machine.distance(gpu, other) <= limit
+        for group in groups
+        for gpu, other in itertools.product(group & gpus, group)
+    )
+
+
+def gpus_by_numa_node(machine: Machine) -> list[frozenset[str]]:
+    nodes: dict[Hashable, set[str]] = {}
+    for gpu in machine.gpus:
+        nodes.setdefault(numa_domain(gpu), set()).add(gpu.id)
+    return [frozenset(gpus) for gpus in nodes.values()]

@@ -1,0 +1,90 @@
+"""Runs a request through filters, sorters and a binder, and checks what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from devplugin.model import Demand, NoFit, Placement, Request
+from devplugin.strategy.protocols import Binder, Filter, Sorter
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Named(Generic[S]):
+    name: str
+    stage: S
+    third_party: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Strategy:
+    name: str
+    filters: tuple[Named[Filter], ...]
+    sorters: tuple[Named[Sorter], ...]
+    binder: Named[Binder]
+
+    @property
+    def third_party(self) -> bool:
+        return self.binder.third_party or any(s.third_party for s in self.filters + self.sorters)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Step:
+    """What one filter or sorter left of one resource's candidates, in order."""
+
+    resource: str
+    stage: str
+    candidates: tuple[str, ...]
+
+
+class Nonsense(Exception):
+    """A binder's answer does not meet the request."""
+
+
+def prepare(
+    request: Request, strategies: Mapping[str, Sequence[Strategy]]
+) -> tuple[Request, tuple[Step, ...]]:
+    """Applies to each resource the filters of all its strategies, then their sorters."""
+    position = {device: n for n, device in enumerate(request.machine.devices)}
+    demands, steps = [], []
+    for demand in request.demands:
+        kept = sorted(demand.candidates, key=lambda c: (position[c.device.id], c.id))
+        for check in (f for strategy in strategies[demand.resource] for f in strategy.filters):
+            kept = [c for c in kept if c.must_include or check.stage.keep(c, request)]
+            ids = tuple(c.id for c in kept)
+            steps.append(Step(resource=demand.resource, stage=check.name, candidates=ids))
+        keys: dict[str, list[object]] = {c.id: [] for c in kept}
+        for sorter in (s for strategy in strategies[demand.resource] for s in strategy.sorters):
+            for candidate in kept:
+                keys[candidate.id].append(sorter.stage.key(candidate, request))
+            kept.sort(key=lambda c: keys[c.id])
+            ids = tuple(c.id for c in kept)
+            steps.append(Step(resource=demand.resource, stage=sorter.name, candidates=ids))
+        demands.append(Demand(resource=demand.resource, units=demand.units, candidates=tuple(kept)))
+    return replace(request, demands=tuple(demands)), tuple(steps)
+
+
+def bind(request: Request, binder: Binder) -> Placement | NoFit:
+    for demand in request.demands:
+        if (free := sum(c.free for c in demand.candidates)) < demand.units:
+            return NoFit(reason=f"{demand.units} of {demand.resource} wanted, {free} left")
+    answer: object = binder.bind(request)
+    if isinstance(answer, NoFit):
+        return answer
+    if not isinstance(answer, Placement):
+        raise Nonsense(f"it returned {type(answer).__name__}, not a Placement or NoFit")
+    for demand in request.demands:
+        _check(demand, answer.grants.get(demand.resource, {}))
+    return answer
+
+
+def _check(demand: Demand, granted: Mapping[str, int]) -> None:
+    if strangers := granted.keys() - {c.id for c in demand.candidates}:
+        raise Nonsense(f"it granted {sorted(strangers)!r}, which {demand.resource} did not offer")
+    for candidate in demand.candidates:
+        units = granted.get(candidate.id, 0)
+        if not isinstance(units, int) or not candidate.must_include <= units <= candidate.free:
+            raise Nonsense(f"it granted {units!r} units of {candidate.id}")
+    if (total := sum(granted.values())) != demand.units:
+        raise Nonsense(f"it granted {total} of {demand.resource}, not {demand.units}")

@@ -1,0 +1,119 @@
+"""Turns the names and options in a config into strategies, or says what is wrong with them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from devplugin.config import Config, Invalid, Pipeline, Stage
+from devplugin.config.reader import Path
+from devplugin.model.errors import unknown
+from devplugin.strategy import stages
+from devplugin.strategy.binders.affinity import Affinity
+from devplugin.strategy.binders.first_fit import FirstFit
+from devplugin.strategy.binders.spread import Spread
+from devplugin.strategy.binders.topology import Topology
+from devplugin.strategy.pipeline import Named, Strategy
+from devplugin.strategy.protocols import Binder, Filter, Sorter
+
+_STAGES: Mapping[str, Mapping[str, type]] = {
+    "filter": {
+        "link-layer": stages.OnLinkLayer,
+        "min-rate": stages.MinRate,
+        "numa-nodes": stages.OnNumaNodes,
+        "near-nic": stages.HasNearNic,
+    },
+    "sorter": {"index": stages.ByIndex, "fastest": stages.Fastest},
+    "binder": {"topology": Topology, "affinity": Affinity, "spread": Spread, "first-fit": FirstFit},
+}
+_PROTOCOLS: Mapping[str, tuple[type, str]] = {
+    "filter": (Filter, "keep"),
+    "sorter": (Sorter, "key"),
+    "binder": (Binder, "bind"),
+}
+_BUILT_IN = {
+    "topology": Pipeline(binder="topology"),
+    "affinity": Pipeline(binder="affinity"),
+    "spread": Pipeline(binder="spread"),
+    "first-fit": Pipeline(sorters=("index",), binder="first-fit"),
+}
+
+
+class Strategies(Mapping[str, Strategy]):
+    """Every strategy that a config makes available, by name in any letter case."""
+
+    def __init__(self, config: Config) -> None:
+        self._by_name = {name: _strategy(name, stages) for name, stages in _BUILT_IN.items()}
+        for name, pipeline in config.strategies.items():
+            if name in self:
+                raise Invalid(("strategies", name), "that name is taken; choose another")
+            self._by_name[name.lower()] = _strategy(name, pipeline)
+        uses: dict[Path, str | None] = {
+            ("strategy",): config.strategy,
+            ("gpus", "strategy"): config.gpus.strategy,
+            ("nics", "strategy"): config.nics.strategy,
+        }
+        for path, used in uses.items():
+            if used is not None and used not in self:
+                raise Invalid(path, unknown("strategy", used, self))
+
+    def __getitem__(self, name: str) -> Strategy:
+        return self._by_name[name.lower()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+
+def _strategy(name: str, pipeline: Pipeline) -> Strategy:
+    path = ("strategies", name)
+    return Strategy(
+        name=name,
+        filters=tuple(
+            _stage("filter", s, (*path, "filters", i)) for i, s in enumerate(pipeline.filters)
+        ),
+        sorters=tuple(
+            _stage("sorter", s, (*path, "sorters", i)) for i, s in enumerate(pipeline.sorters)
+        ),
+        binder=_stage("binder", pipeline.binder, (*path, "binder")),
+    )
+
+
+def _stage(kind: str, reference: str | Stage, path: Path) -> Named[Any]:
+    stage = Stage(name=reference) if isinstance(reference, str) else reference
+    name = stage.name.lower()
+    if built_in := _STAGES[kind].get(name):
+        return Named(name=name, stage=_built_in(built_in, stage, path), third_party=False)
+    return Named(name=name, stage=_installed(kind, stage, path), third_party=True)
+
+
+def _built_in(factory: type, stage: Stage, path: Path) -> object:
+    valid = [field.name for field in dataclasses.fields(factory)]
+    options = {}
+    for key, value in stage.options.items():
+        if key.lower() not in valid:
+            raise Invalid((*path, "options", key), unknown("option", key, valid))
+        options[key.lower()] = value.lower() if isinstance(value, str) else value
+    try:
+        return msgspec.convert(options, factory)
+    except msgspec.ValidationError as error:
+        raise Invalid(path, f"bad options for {stage.name!r}: {error}") from None
+
+
+def _installed(kind: str, stage: Stage, path: Path) -> object:
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    installed = {entry.name.lower(): entry for entry in entry_points(group=f"devplugin.{kind}s")}
+    if (entry := installed.get(stage.name.lower())) is None:
+        raise Invalid(path, unknown(kind, stage.name, [*_STAGES[kind], *installed]))
+    try:
+        made = entry.load()(**stage.options)
+    except (Exception, SystemExit) as error:
+        raise Invalid(path, f"cannot make {stage.name!r} from {entry.value}: {error!r}") from None
+    protocol, method = _PROTOCOLS[kind]
+    if not isinstance(made, protocol):
+        raise Invalid(path, f"{entry.value} is no {kind}: it has no method `{method}`")
+    return made

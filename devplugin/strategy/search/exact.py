@@ -1,0 +1,228 @@
+"""The best way to take so many GPUs and NICs from each subtree, up to the whole machine.
+
+`gpus` is always a vector of counts by lot, and `nics` one by demand (see `counts`). A table maps
+`nics` to the best score for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from devplugin.strategy.search.budget import Budget
+from devplugin.strategy.search.counts import BITS, MASK, total
+from devplugin.strategy.search.nvlink import Lot, best_counts
+from devplugin.strategy.search.objective import Group, pairs
+from devplugin.strategy.search.problem import Item, Problem, Want
+
+Table = dict[int, int]
+_STEPS_FOR_A_CALL = 20
+
+
+def best_choice(
+    problem: Problem, wants: Sequence[Want], budget: Budget | None, hoped_for: Sequence[Want] = ()
+) -> int:
+    """The best score. The NICs of `hoped_for` are not chosen, but assumed to follow the GPUs."""
+    search = _Search(problem, wants, budget, hoped_for)
+    root = search.part(problem.objective.root)
+    if root is None:
+        return 0
+    ties = best_counts(problem.objective.fabric, search.lots, search.gpus_wanted, budget)
+    return max(root.table(gpus)[search.nics_wanted] for gpus in ties)
+
+
+class _Search:
+    def __init__(
+        self,
+        problem: Problem,
+        wants: Sequence[Want],
+        budget: Budget | None,
+        hoped_for: Sequence[Want],
+    ) -> None:
+        self.objective, self.idle = problem.objective, problem.idle
+        self.spend: Callable[[int], None] = budget.spend if budget else lambda steps: None
+        self.lots: list[Lot] = []
+        self.gpus_wanted = self.nics_wanted = 0
+        self._nic_demands: list[tuple[int, int, int]] = []  # wanted, forced and offered
+        self._at: dict[int, list[tuple[bool, int, Item]]] = {}  # by device: of GPUs?, shift, item
+        self._hoped_for = sum({item.device_bit for want in hoped_for for item in want.items})
+        self._hoped_count = sum(want.size for want in hoped_for)
+        self._unlinked: dict[int, int] = {}
+        for number, want in enumerate(want for want in wants if want.of_gpus):
+            self._add_gpus(want, 1 << BITS * number)
+        for number, want in enumerate(want for want in wants if not want.of_gpus):
+            self._add_nics(want, BITS * number)
+        self._offered = sum(self._at)
+
+    def _add_gpus(self, want: Want, demand_unit: int) -> None:
+        self.gpus_wanted += want.size * demand_unit
+        classes: dict[int, list[Item]] = {}
+        for item in want.items:
+            classes.setdefault(self.objective.fabric.class_of[item.device_bit], []).append(item)
+        for twins, items in classes.items():
+            shift = BITS * len(self.lots)
+            least = max(sum(i.forced for i in items), want.size - len(want.items) + len(items))
+            self.lots.append(Lot(twins, least, min(len(items), want.size), 1 << shift, demand_unit))
+            for item in items:
+                self._at.setdefault(item.device_bit, []).append((True, shift, item))
+
+    def _add_nics(self, want: Want, shift: int) -> None:
+        self.nics_wanted += want.size << shift
+        self._nic_demands.append((want.size, sum(i.forced for i in want.items), len(want.items)))
+        for item in want.items:
+            self._at.setdefault(item.device_bit, []).append((False, shift, item))
+
+    def part(self, group: Group) -> _Part | None:
+        """The group's candidates, as a binary tree."""
+        loose = group.devices & self._offered
+        parts: list[_Part] = []
+        for child in group.children:
+            if child.devices & loose and (part := self.part(child)):
+                parts.append(part)
+                loose &= ~child.devices
+        if loose:
+            found = []
+            while loose:
+                found += self._at[loose & -loose]
+                loose &= loose - 1
+            parts.append(_Loose(self, found))
+        while len(parts) > 1:
+            parts.append(_Joined(self, parts.pop(0), parts.pop(0)))
+        if parts and (group.terms or group.gpu_terms):
+            parts[0].groups.append(group)
+        return parts[0] if parts else None
+
+    def possible_nics(self, part: _Part) -> list[int]:
+        """The counts in this part with which the rest of the machine can meet the demands."""
+        vectors = [0]
+        for number, (wanted, forced, offered) in enumerate(self._nic_demands):
+            shift = BITS * number
+            least, most = part.least_nics >> shift & MASK, part.most_nics >> shift & MASK
+            span = range(
+                max(least, wanted - offered + most), min(most, wanted - forced + least) + 1
+            )
+            self.spend(len(vectors) * len(span))
+            vectors = [vector + (n << shift) for vector in vectors for n in span]
+        return vectors
+
+    def add_value(self, group: Group, gpus: int, table: Table) -> None:
+        idle = group.devices & self.idle
+        idle_gpus = (idle & self.objective.gpus).bit_count()
+        idle_nics = idle.bit_count() - idle_gpus
+        taken, unlinked, value = total(gpus), self.unlinked_pairs(gpus), group.value
+        hoped = min(taken, self._hoped_count, (group.devices & self._hoped_for).bit_count())
+        self.spend(_STEPS_FOR_A_CALL + 3 * len(table))
+        for nics in table:
+            n = nics % MASK + hoped
+            table[nics] += value(taken, n, idle_gpus - taken, idle_nics - n, unlinked)
+
+    def unlinked_pairs(self, gpus: int) -> int:
+        if gpus not in self._unlinked:
+            weights = self.objective.fabric.weights
+            taken = [(lot.twins, n) for lot in self.lots if (n := gpus // lot.unit & MASK)]
+            self.spend(len(self.lots) + len(taken) ** 2)
+            self._unlinked[gpus] = sum(
+                pairs(n) if position == 0 else n * m
+                for start, (one, n) in enumerate(taken)
+                for position, (other, m) in enumerate(taken[start:])
+                if not weights[one][other]
+            )
+        return self._unlinked[gpus]
+
+
+class _Part:
+    """Some of the candidates, with the groups that hold just those."""
+
+    least_gpus = most_gpus = least_nics = most_nics = 0
+    lots = 0  # the mask of the counts in `gpus` that it has a share of
+
+    def __init__(self, search: _Search) -> None:
+        self.search = search
+        self.groups: list[Group] = []
+        self._tables: dict[int, Table] = {}
+
+    def table(self, gpus: int) -> Table:
+        table = self._tables.get(gpus)
+        if table is None:
+            table = self._tables[gpus] = self._choose(gpus)
+            for group in self.groups:
+                self.search.add_value(group, gpus, table)
+        return table
+
+    def _choose(self, gpus: int) -> Table:
+        raise NotImplementedError
+
+
+class _Loose(_Part):
+    """Candidates that no group tells apart, so the best n of a kind are those with most gain."""
+
+    def __init__(self, search: _Search, found: list[tuple[bool, int, Item]]) -> None:
+        super().__init__(search)
+        kinds: dict[tuple[bool, int], list[tuple[bool, int]]] = {}
+        for of_gpus, shift, item in found:
+            kinds.setdefault((of_gpus, shift), []).append((item.forced, item.gain))
+            if of_gpus:
+                self.lots |= MASK << shift
+                self.least_gpus += item.forced << shift
+                self.most_gpus += 1 << shift
+            else:
+                self.least_nics += item.forced << shift
+                self.most_nics += 1 << shift
+        self._gpu_gains = []
+        self._nic_table = dict.fromkeys(search.possible_nics(self), 0)
+        for (of_gpus, shift), items in kinds.items():
+            gains = [0, *accumulate([gain for _, gain in sorted(items, reverse=True)])]
+            if of_gpus:
+                self._gpu_gains.append((shift, gains))
+            else:
+                for nics in self._nic_table:
+                    self._nic_table[nics] += gains[nics >> shift & MASK]
+
+    def _choose(self, gpus: int) -> Table:
+        gain = 0
+        for shift, gains in self._gpu_gains:
+            gain += gains[gpus >> shift & MASK]
+        return {nics: gain + score for nics, score in self._nic_table.items()}
+
+
+class _Joined(_Part):
+    def __init__(self, search: _Search, left: _Part, right: _Part) -> None:
+        super().__init__(search)
+        self._left, self._right = left, right
+        self.lots = left.lots | right.lots
+        self.least_gpus = left.least_gpus + right.least_gpus
+        self.most_gpus = left.most_gpus + right.most_gpus
+        self.least_nics = left.least_nics + right.least_nics
+        self.most_nics = left.most_nics + right.most_nics
+        self._nics = search.possible_nics(self)
+        both = left.lots & right.lots
+        self._shared = [shift for shift in range(0, both.bit_length(), BITS) if both >> shift & 1]
+
+    def _splits(self, gpus: int) -> list[int]:
+        """The shares of `gpus` that the left part can take, leaving the right a possible rest."""
+        left, right = self._left, self._right
+        splits = [gpus & left.lots & ~right.lots]
+        for shift in self._shared:
+            n = gpus >> shift & MASK
+            least = max(left.least_gpus >> shift & MASK, n - (right.most_gpus >> shift & MASK))
+            most = min(left.most_gpus >> shift & MASK, n - (right.least_gpus >> shift & MASK))
+            self.search.spend(len(splits) * (most - least + 1))
+            splits = [split + (k << shift) for split in splits for k in range(least, most + 1)]
+        return splits
+
+    def _choose(self, gpus: int) -> Table:
+        best: Table = {}
+        for split in self._splits(gpus):
+            small, large = self._left.table(split), self._right.table(gpus - split)
+            if len(small) > len(large):
+                small, large = large, small
+            self.search.spend(_STEPS_FOR_A_CALL + len(small) * len(self._nics))
+            for nics in self._nics:
+                top = best.get(nics)
+                for some, score in small.items():
+                    rest = large.get(nics - some)
+                    if rest is not None and (top is None or score + rest > top):
+                        top = score + rest
+                if top is not None:
+                    best[nics] = top
+        return best

@@ -1,0 +1,126 @@
+"""How many GPUs to take of each interchangeable class, for the most NVLink."""
+
+from __future__ import annotations
+
+import heapq
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from devplugin.model import Machine
+from devplugin.model.machine import components
+from devplugin.strategy.search.budget import Budget
+
+_PAIR = 1 << 24  # one more joined pair beats any number of links
+_TIES_WITHOUT_BUDGET = 4
+
+
+@dataclass(frozen=True)
+class Fabric:
+    class_of: dict[int, int]
+    """By device bit. Two GPUs of a class have the same links to every other GPU."""
+    island_of: list[int]
+    """By class."""
+    weights: list[list[int]]
+    """What one pair of GPUs from two classes is worth; 0 if NVLink does not join them."""
+
+    @classmethod
+    def of(cls, machine: Machine) -> Fabric:
+        ids, links = [gpu.id for gpu in machine.gpus], machine.nvlinks
+
+        def weight(one: frozenset[str], other: frozenset[str]) -> int:
+            count = links(min(one), max(other))
+            return count and count + _PAIR
+
+        classes = components(
+            ids, lambda a, b: all(links(a, c) == links(b, c) for c in ids if c not in (a, b))
+        )
+        islands = components(ids, lambda a, b: links(a, b) > 0)
+        return cls(
+            class_of={1 << ids.index(gpu): n for n, twins in enumerate(classes) for gpu in twins},
+            island_of=[next(n for n, i in enumerate(islands) if i & twins) for twins in classes],
+            weights=[[weight(one, other) for other in classes] for one in classes],
+        )
+
+    @classmethod
+    def none(cls, machine: Machine) -> Fabric:
+        return cls({1 << n: 0 for n in range(len(machine.gpus))}, [0], [[0]])
+
+
+class Lot(NamedTuple):
+    """The candidates of one demand that are in one class."""
+
+    twins: int
+    """The class."""
+    least: int
+    most: int
+    unit: int
+    """One of it, in the vector of counts by lot."""
+    demand_unit: int
+    """One of it, in the vector of counts by demand."""
+
+
+class _Ways(NamedTuple):
+    value: int
+    counts: list[int]
+
+
+def best_counts(
+    fabric: Fabric, lots: Sequence[Lot], wanted: int, budget: Budget | None
+) -> Iterator[int]:
+    """Every vector by lot that adds up to `wanted` by demand and ties for the most NVLink.
+
+    Without a budget to stop it, it follows only a few leads, and so may miss the best.
+    """
+    by_island: dict[int, list[Lot]] = {}
+    for lot in lots:
+        by_island.setdefault(fabric.island_of[lot.twins], []).append(lot)
+    islands = [_island_ways(fabric, island, budget) for island in by_island.values()]
+
+    best = [{0: 0}]  # best[n][taken]: the most that the first n islands can give
+    for ways in islands:
+        if budget:
+            budget.spend(2 * len(best[-1]) * len(ways))
+        extended: dict[int, int] = {}
+        for before, value in best[-1].items():
+            for taken, way in ways.items():
+                if value + way.value > extended.get(before + taken, -1):
+                    extended[before + taken] = value + way.value
+        best.append(extended)
+
+    def ties(n: int, wanted: int) -> Iterator[int]:
+        if n == 0:
+            yield 0
+            return
+        for taken, way in islands[n - 1].items():
+            if best[n - 1].get(wanted - taken) == best[n][wanted] - way.value:
+                for earlier in ties(n - 1, wanted - taken):
+                    yield from (earlier + counts for counts in way.counts)
+
+    return islice(ties(len(islands), wanted), None if budget else _TIES_WITHOUT_BUDGET)
+
+
+def _island_ways(fabric: Fabric, lots: Sequence[Lot], budget: Budget | None) -> dict[int, _Ways]:
+    """For each number taken from one island, the best ways to take it."""
+    partial: dict[int, list[tuple[int, int, tuple[int, ...]]]] = {0: [(0, 0, ())]}
+    for lot in lots:
+        row = fabric.weights[lot.twins]
+        towards = [row[other.twins] for other in lots]
+        if budget:
+            budget.spend(8 * sum(map(len, partial.values())) * (lot.most - lot.least + 1))
+        extended: dict[int, list[tuple[int, int, tuple[int, ...]]]] = {}
+        for taken, ways in partial.items():
+            for value, counts, earlier in ways:
+                each = sum(map(operator.mul, towards, earlier))
+                for n in range(lot.least, lot.most + 1):
+                    gained = n * each + n * (n - 1) // 2 * row[lot.twins]
+                    way = value + gained, counts + n * lot.unit, (*earlier, n)
+                    extended.setdefault(taken + n * lot.demand_unit, []).append(way)
+        partial = extended if budget else {t: heapq.nlargest(1, w) for t, w in extended.items()}
+    best = {taken: max(ways)[0] for taken, ways in partial.items()}
+    return {
+        taken: _Ways(best[taken], [counts for value, counts, _ in ways if value == best[taken]])
+        for taken, ways in partial.items()
+    }

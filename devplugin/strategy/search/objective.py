@@ -1,0 +1,122 @@
+"""An objective: ranked criteria, packed into one integer, as a sum over groups and devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from devplugin.model import Device, Machine
+from devplugin.strategy.search.nvlink import Fabric
+
+_CRITERION_BITS = 28
+
+
+class Scale:
+    """The unit of each criterion: so large that no sum of later criteria reaches it.
+
+    From the top: the criteria about the pod; the sorters' order of shared devices; the criteria
+    about leftovers; the sorters' order. An order has one bit for each candidate, the first
+    highest. So no two sets tie, and a score's lowest `width` bits name its set.
+    """
+
+    def __init__(self, width: int, *, pod: int, leftovers: int) -> None:
+        def units(count: int, lowest: int) -> list[int]:
+            return [lowest << _CRITERION_BITS * n for n in reversed(range(count))]
+
+        self.width = width
+        self.leftovers = units(leftovers, 1 << width)
+        self.shared_order = 1 << (width + _CRITERION_BITS * leftovers)
+        self.pod = units(pod, self.shared_order << width)
+
+
+class Tally(NamedTuple):
+    """What a placement does to one group."""
+
+    gpus: int
+    nics: int
+    gpus_left: int
+    """Idle, and not taken."""
+    nics_left: int
+    unlinked_pairs: int
+    """Pairs of the GPUs taken that NVLink does not join."""
+
+
+class Term(NamedTuple):
+    members: frozenset[str]
+    value: Callable[[Tally], int]
+
+
+@dataclass(eq=False)
+class Group:
+    """A node of the tree. Sets of devices are bit masks here, in the machine's order."""
+
+    devices: int
+    children: list[Group] = field(default_factory=list)
+    terms: list[Callable[[Tally], int]] = field(default_factory=list)
+    gpu_terms: list[Callable[[Tally], int]] = field(default_factory=list)
+    """Terms over just its GPUs."""
+
+    def __post_init__(self) -> None:
+        self.value = lru_cache(maxsize=2048)(self._value)
+
+    def _value(self, gpus: int, nics: int, gpus_left: int, nics_left: int, unlinked: int) -> int:
+        whole = Tally(gpus, nics, gpus_left, nics_left, unlinked)
+        gpus_only = Tally(gpus, 0, gpus_left, 0, unlinked)
+        return sum(t(whole) for t in self.terms) + sum(t(gpus_only) for t in self.gpu_terms)
+
+
+class Objective:
+    """Built once for a machine.
+
+    `gain` is what a device adds by itself, given the mask of idle devices. With a `fabric`, the
+    most NVLink comes before all else. Where the terms only approximate the criteria, `verdict`
+    is the true ranking of a set.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        scale: Scale,
+        terms: Iterable[Term],
+        *,
+        gain: Callable[[Device, int], int] = lambda device, idle: 0,
+        fabric: Fabric | None = None,
+        verdict: Callable[[list[str]], tuple[float, ...]] | None = None,
+        approximate: bool = False,
+    ) -> None:
+        self.scale, self.gain, self.verdict = scale, gain, verdict
+        self.fabric = fabric or Fabric.none(machine)
+        self.bits = {device: 1 << n for n, device in enumerate(machine.devices)}
+        self.gpus = (1 << len(machine.gpus)) - 1
+        self.terms = [(self.mask(term.members), term.value) for term in terms]
+        self.root = Group(self.mask(machine.devices))
+        # Groups with NICs go in first: one of GPUs alone can then take NICs along to fit.
+        in_order = sorted(self.terms, key=lambda term: term[0] <= self.gpus)
+        nested = [self._insert(members, value) for members, value in in_order]
+        self.fits_tree = all(nested) and not approximate
+
+    def mask(self, devices: Iterable[str]) -> int:
+        return sum(map(self.bits.__getitem__, devices))
+
+    def _insert(self, members: int, value: Callable[[Tally], int]) -> bool:
+        """Gives the term a node with just its members, unless it cuts across an earlier one."""
+        gpus_only = members <= self.gpus
+        counted = self.gpus if gpus_only else -1
+        node = self.root
+        while inner := [child for child in node.children if not members & ~child.devices]:
+            node = inner[0]
+        if node.devices & counted != members:
+            touched = [child for child in node.children if child.devices & members]
+            if any(child.devices & counted & ~members for child in touched):
+                return False
+            group = Group(members | sum(child.devices for child in touched), touched)
+            node.children = [child for child in node.children if child not in touched] + [group]
+            node = group
+        (node.gpu_terms if gpus_only else node.terms).append(value)
+        return True
+
+
+def pairs(count: int) -> int:
+    return count * (count - 1) // 2

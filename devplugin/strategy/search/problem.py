@@ -1,0 +1,71 @@
+"""A request in the search's own terms: bit masks and gains."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from devplugin.model import Gpu, Request
+from devplugin.strategy.search.objective import Objective
+
+
+class Item(NamedTuple):
+    """A candidate."""
+
+    gain: int
+    order_bit: int
+    device_bit: int
+    forced: bool
+
+
+class Want(NamedTuple):
+    """A demand: `size` of `items`."""
+
+    size: int
+    items: list[Item]
+    of_gpus: bool
+
+    def settled(self, score: int) -> Want:
+        """With no choice left but the one in `score`."""
+        return self._replace(items=[item for item in self.items if item.order_bit & score])
+
+
+class Problem:
+    def __init__(self, request: Request, objective: Objective) -> None:
+        self.objective = objective
+        self.demands = sorted(
+            (demand for demand in request.demands if demand.candidates),
+            key=lambda d: (not isinstance(d.candidates[0].device, Gpu), d.resource),
+        )
+        # What a pod already holds counts as idle and then taken, so that its second call
+        # maximises the same sum as its first, and finds the same set.
+        offered = (c.device.id for demand in self.demands for c in demand.candidates)
+        self.idle = objective.mask(request.idle.union(offered))
+        self._wants = []
+        order_bit = 1 << objective.scale.width
+        for demand in self.demands:
+            items = []
+            for candidate in demand.candidates:
+                order_bit >>= 1
+                gain = objective.gain(candidate.device, self.idle) + order_bit
+                if candidate.total > 1:
+                    gain += order_bit * objective.scale.shared_order
+                device_bit = objective.bits[candidate.device.id]
+                items.append(Item(gain, order_bit, device_bit, candidate.must_include > 0))
+            self._wants.append(Want(demand.span, items, items[0].device_bit <= objective.gpus))
+
+    def wants(self, without: frozenset[str] = frozenset()) -> list[Want]:
+        barred = self.objective.mask(without)
+        return [
+            Want(size, [item for item in items if not item.device_bit & barred], of_gpus)
+            for size, items, of_gpus in self._wants
+        ]
+
+    def grants(self, score: int) -> dict[str, dict[str, int]]:
+        return {
+            demand.resource: demand.deal(
+                candidate
+                for candidate, item in zip(demand.candidates, want.items, strict=True)
+                if item.order_bit & score
+            )
+            for demand, want in zip(self.demands, self._wants, strict=True)
+        }

@@ -1,0 +1,21 @@
+from devplugin.formats.builtin import MACHINES
+from devplugin.model.quality import Quality
+from devplugin.strategy.binders.spread import Spread
+from devplugin.strategy.pipeline import bind
+from tests.support.machines import by_name, granted, request
+
+DGX_1 = by_name(MACHINES["dgx-1"]())
+
+
+def test_takes_one_gpu_from_each_switch_with_its_nic():
+    got = granted(bind(request(DGX_1, 4, 4), Spread()))
+    assert got >= {"GPU0", "GPU2", "GPU4", "GPU6"}
+    assert Quality.of(DGX_1, got).gpudirect_pairs == 4
+
+
+def test_takes_two_gpus_from_two_numa_nodes():
+    assert Quality.of(DGX_1, granted(bind(request(DGX_1, 2), Spread()))).numa_nodes == 2
+
+
+def test_keeps_away_from_other_pods():
+    assert granted(bind(request(DGX_1, 1, busy=["GPU0", "GPU1", "GPU4"]), Spread())) == {"GPU6"}

@@ -1,0 +1,101 @@
+"""Small builders for machines and requests."""
+
+import itertools
+from dataclasses import replace
+
+from devplugin.model import Candidate, Demand, Distance, Gpu, LinkLayer, Machine, Nic, Port, Request
+
+GPU, NIC = "nvidia.com/gpu", "rdma/hca"
+
+
+def by_name(machine):
+    """The same machine, with names for IDs, so that tests read `GPU3` and `mlx5_1`."""
+    old = {device.name: device.id for device in machine.devices.values()}
+    return Machine.build(
+        [replace(gpu, id=gpu.name) for gpu in machine.gpus],
+        [replace(nic, id=nic.name) for nic in machine.nics],
+        distance=lambda a, b: machine.distance(old[a.id], old[b.id]),
+        nvlinks=lambda a, b: machine.nvlinks(old[a.id], old[b.id]),
+    )
+
+
+def request(machine, gpus=0, nics=0, *, busy=(), must=()):
+    def demand(resource, units, devices):
+        candidates = (
+            Candidate(id=device.id, device=device, must_include=int(device.id in must))
+            for device in devices
+            if device.id not in busy
+        )
+        return Demand(resource=resource, units=units, candidates=tuple(candidates))
+
+    demands = demand(GPU, gpus, machine.gpus), demand(NIC, nics, machine.nics)
+    return Request(
+        machine=machine,
+        demands=tuple(d for d in demands if d.units),
+        idle=frozenset(machine.devices) - {*busy, *must},
+    )
+
+
+def granted(placement):
+    return {device for grants in placement.grants.values() for device in grants}
+
+
+def random_machine(rng, gpus, nics, *, tree=True):
+    """Devices hung anywhere on a random PCIe tree, under one of the kinds of NVLink."""
+    fan_out = [rng.randint(1, 3), *(rng.randint(1, 2) for _ in range(4))]
+
+    def place():
+        return tuple(rng.randrange(n) for n in fan_out)
+
+    where = {f"GPU{n}": place() for n in range(gpus)} | {f"mlx5_{n}": place() for n in range(nics)}
+
+    def distance(a, b):
+        if not tree:
+            return rng.choice(list(Distance))
+        differs = [x != y for x, y in zip(where[a.id][1:], where[b.id][1:], strict=True)]
+        if where[a.id][0] != where[b.id][0]:
+            return Distance.SYS
+        return Distance(4 - [*differs[:3], True].index(True))
+
+    island = [rng.randrange(rng.choice([1, 2, 4])) for _ in range(gpus)]
+    active = [rng.choice([18, 18, 18, 12, 0]) for _ in range(gpus)]
+    mesh = {pair: rng.choice([0, 0, 1, 2]) for pair in itertools.combinations(range(gpus), 2)}
+    nvlinks = rng.choice(
+        [
+            lambda a, b: 0,
+            lambda a, b: (
+                min(active[a.index], active[b.index]) * (island[a.index] == island[b.index])
+            ),
+            lambda a, b: mesh[a.index, b.index],
+        ]
+    )
+    layers = rng.choice([[None], [LinkLayer.INFINIBAND], [None, *LinkLayer]])
+
+    def ports():
+        return tuple(
+            Port(number=n + 1, link_layer=rng.choice(layers), rate_gbps=rng.choice([100, 400]))
+            for n in range(rng.choice([1, 1, 1, 2]))
+        )
+
+    return Machine.build(
+        [
+            Gpu(id=f"GPU{n}", name=f"GPU{n}", index=n, numa_node=where[f"GPU{n}"][0])
+            for n in range(gpus)
+        ],
+        [
+            Nic(id=name, name=name, numa_node=where[name][0], ports=ports())
+            for name in list(where)[gpus:]
+        ],
+        distance=distance,
+        nvlinks=nvlinks,
+    )
+
+
+def random_request(rng, machine):
+    busy = {device for device in machine.devices if rng.random() < rng.choice([0, 0.3])}
+    sizes, must = [], []
+    for devices in machine.gpus, machine.nics:
+        free = [device.id for device in devices if device.id not in busy]
+        sizes.append(rng.randint(0, len(free)))
+        must += rng.sample(free, rng.choice([0, 0, rng.randint(0, sizes[-1])]))
+    return request(machine, *sizes, busy=busy, must=must)
