@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint protos
+.PHONY: demo test lint docs protos
 
 demo: .venv/installed
 	$(BIN)/devplugin demo
@@ -14,6 +14,10 @@ lint: .venv/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tables in docs/ that are derived from the code. A test fails while they are out of date.
+docs: .venv/installed
+	$(BIN)/python -m docs.derive
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

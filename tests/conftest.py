@@ -3,6 +3,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from devplugin.daemon import allocator
+from devplugin.strategy.search import budget
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
@@ -16,3 +19,12 @@ def corpus():
     if not path.is_dir():
         pytest.skip("the corpus of real machines is not beside this checkout")
     return path
+
+
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    """A busy test machine must not turn into a fallback."""
+    monkeypatch.setattr(budget, "SECONDS", 60)
+    for deadline in "_LIST_SECONDS", "_FETCH_SECONDS", "_WAITS_END_AFTER_SECONDS":
+        monkeypatch.setattr(allocator, deadline, 0.5)
+    monkeypatch.setattr(allocator, "_SANDBOX_SECONDS", 1)

@@ -22,7 +22,10 @@ def select_nics(machine: Machine, settings: Nics) -> tuple[dict[str, str], list[
     selectors = [selector for selector in settings.include if isinstance(selector, Selector)]
     refused = dict.fromkeys((nic.id for nic in nics), "matches nothing in nics.include")
     if "rails" in settings.include and nics:
-        if (off_rail := _off_rail(machine, nics)) is not None:
+        off_rail = _off_rail(machine, nics)
+        if off_rail is None:  # excluding one rail must not make the storage NICs rails
+            off_rail = _off_rail(machine, machine.nics)
+        if off_rail is not None:
             refused = off_rail
         elif not selectors:
             refused = {}

@@ -23,11 +23,6 @@ from tests.support.machines import (
 )
 
 
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    monkeypatch.setattr(budget, "SECONDS", 60)
-
-
 def every_set(asked):
     choices = [
         [
@@ -137,7 +132,8 @@ def test_the_second_call_completes_the_plan_of_the_first():
 
 
 def test_out_of_steps_it_still_pairs_gpus_with_free_nics_and_claims_no_proof(monkeypatch):
-    monkeypatch.setattr(budget.Budget, "spend", lambda *_: (_ for _ in ()).throw(budget.Exhausted))
+    monkeypatch.setattr(budget, "STEPS", 0)
+    monkeypatch.setattr(budget, "_STEPS_BETWEEN_LOOKS", 0)
     machine = by_name(MACHINES["hgx-h100"]())
     placement = bind(request(machine, 2, 2, busy=["mlx5_0", "mlx5_2"]), Topology())
     assert Quality.of(machine, granted(placement)).gpudirect_pairs == 2

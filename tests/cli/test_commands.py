@@ -1,0 +1,53 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from devplugin.cli import main
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments])
+
+
+def test_the_demo_shows_topology_ahead_of_first_fit():
+    result = run("demo")
+    ours, theirs = re.search(r"GPUDirect pairs +(\d+) of 7 +(\d+) of 7", result.output).groups()
+    assert int(theirs) < int(ours) == 7
+
+
+def test_config_check_passes_a_good_file_and_places_the_fault_in_a_bad_one(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("strategy: spread")
+    assert run("config", "check", path).exit_code == 0
+    path.write_text("\nstrategy: sprad")
+    result = run("config", "check", path)
+    assert result.exit_code == 2
+    assert f"{path}: line 2: strategy: unknown strategy 'sprad'" in result.stderr
+
+
+def test_the_schema_describes_the_settings():
+    assert (
+        "affinityLevels"
+        in json.loads(run("config", "schema").output)["$defs"]["Config"]["properties"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--topology", "dgx"], "no such built-in machine; valid: hgx-h100"),
+        (["--listen", "80"], "is not HOST:PORT"),
+    ],
+)
+def test_bad_flags_exit_2_with_one_message(flags, message):
+    result = run("serve", *flags)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_serve_imports_neither_rich_nor_the_hardware_libraries():
+    script = "import sys, devplugin.cli.serve; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"rich", "pynvml", "pyverbs", "lightkube"} & {*modules}

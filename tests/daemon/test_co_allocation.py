@@ -1,0 +1,150 @@
+import math
+
+import pytest
+
+from devplugin.model import PodName, Role
+from devplugin.simulator import Rejected
+from tests.support.daemon import bench, ids, node
+from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
+
+either_order = pytest.mark.parametrize("order", [(GPU, NIC), (NIC, GPU)], ids=["gpu", "nic"])
+
+
+async def fragment(n):
+    """Leaves GPU0 to GPU2 free, of which only GPU2 has its own NIC."""
+    await n.admit(gpus=4, nics=4, name="first")
+    await n.admit(gpus=4, nics=4)
+    n.kubelet.delete(PodName("default", "first"))
+    assert await n.admit(nics=2, strategy="first-fit") == {"mlx5_0", "mlx5_1"}
+
+
+@either_order
+@in_loop
+async def test_pairs_gpu_and_nic_on_a_fragmented_node(order):
+    async with node() as n:
+        await fragment(n)
+        assert await n.admit(gpus=2, nics=2, order=order) == {"GPU2", "GPU3", "mlx5_2", "mlx5_3"}
+
+
+@in_loop
+async def test_a_pod_without_nics_takes_a_gpu_whose_nic_is_gone():
+    async with node() as n:
+        await fragment(n)
+        assert await n.admit(gpus=1) == {"GPU0"}
+
+
+@either_order
+@in_loop
+async def test_fetches_the_spec_when_the_watch_lags(order, caplog):
+    async with node() as n:
+        await eventually(lambda: "watch" in n.api.requests)
+        n.api.hold_watches()
+        assert n.quality(await n.admit(gpus=4, nics=2, order=order)).gpudirect_pairs == 2
+        assert "get" in n.api.requests
+        assert "no_pod_spec" not in caplog.text
+
+
+@either_order
+@pytest.mark.parametrize(("api", "listing"), [(False, True), (True, False), (False, False)])
+@in_loop
+async def test_pairs_without_the_api_server_or_pod_resources(order, api, listing):
+    async with node(api=api) as n:
+        n.kubelet.list_gone = not listing
+        for size in 1, 2, 4, 1:
+            assert n.quality(await n.admit(size, size, order)).gpudirect_pairs == size
+
+
+@in_loop
+async def test_without_a_spec_it_guesses_the_last_containers_ratio():
+    async with node("dgx-1", api=False) as n:
+        await n.admit(gpus=2, nics=1, order=(GPU, NIC))
+        got = n.quality(await n.admit(gpus=4, nics=2, order=(NIC, GPU)))
+        assert (got.nvlink_pairs, got.gpudirect_pairs) == (6, 2)
+
+
+@in_loop
+async def test_retries_a_throttled_list_and_survives_one_that_stays_so(caplog):
+    async with node() as n:
+        n.kubelet.throttled_lists = 2
+        await n.admit(gpus=1, nics=1)
+        assert "no_pod_resources" not in caplog.text
+        n.kubelet.throttled_lists = math.inf
+        assert len(await n.admit(gpus=1)) == 1
+        assert "no_pod_resources: throttled" in caplog.text
+
+
+@in_loop
+async def test_a_pod_that_fails_half_way_does_not_mislead_the_next():
+    async with node() as n:
+        await fragment(n)
+        with pytest.raises(Rejected):
+            await n.admit(gpus=2, nics=9, order=(GPU, NIC))
+        assert n.quality(await n.admit(2, 2, order=(NIC, GPU))).gpudirect_pairs == 2
+
+
+@in_loop
+async def test_a_pod_that_takes_a_deleted_pods_name_is_planned_afresh(caplog):
+    async with node() as n:
+        await n.admit(gpus=1, nics=1, name="db-0", uid="old")
+        await eventually(lambda: "watch" in n.api.requests)
+        n.api.hold_watches()
+        n.kubelet.delete(PodName("default", "db-0"))
+        assert n.quality(await n.admit(4, 2, name="db-0", uid="new")).gpudirect_pairs == 2
+        assert "no_pod_spec" not in caplog.text
+
+
+@either_order
+@in_loop
+async def test_containers_of_one_pod_are_near_each_other_and_each_well_placed(order):
+    async with node() as n:
+        await n.admit(gpus=3, nics=3)  # alone, the first container would take the GPU left here
+        both = container("a", gpus=1, nics=1), container("b", gpus=2, nics=2)
+        got = await n.kubelet.admit(pod("p", *both), order)
+        assert n.quality(ids(*got.values())).numa_nodes == 1
+        assert [n.quality(ids(got[name])).gpudirect_pairs for name in "ab"] == [1, 2]
+
+
+@in_loop
+async def test_a_small_container_leaves_the_pair_to_its_sibling():
+    async with node("pcie-bridged") as n:
+        got = await n.kubelet.admit(pod("p", container("a", gpus=1), container("b", gpus=2)))
+        assert n.quality(ids(got["b"])).nvlink_pairs == 1
+
+
+@in_loop
+async def test_a_sidecars_nic_follows_the_apps_gpu():
+    async with node() as n:
+        both = container("proxy", Role.SIDECAR, nics=1), container("app", gpus=1)
+        got = await n.kubelet.admit(pod("p", *both))
+        assert n.quality(ids(*got.values())).gpudirect_pairs == 1
+
+
+@either_order
+@pytest.mark.parametrize("init", [{"gpus": 1}, {"nics": 1}, {"gpus": 2, "nics": 1}])
+@in_loop
+async def test_an_init_containers_devices_are_part_of_the_apps_set(order, init):
+    async with node() as n:
+        await n.admit(gpus=1, nics=1)
+        both = container("init", Role.INIT, **init), container("app", gpus=4, nics=4)
+        got = n.quality(ids((await n.kubelet.admit(pod("p", *both), order))["app"]))
+        assert (got.gpudirect_pairs, got.numa_nodes) == (4, 1)
+
+
+@in_loop
+async def test_knows_of_devices_that_only_an_init_container_holds():
+    async with node() as n:
+        await n.kubelet.admit(pod("p", container("init", Role.INIT, gpus=2), container("app")))
+        assert n.quality(await n.admit(2, 2, order=(NIC, GPU))).gpudirect_pairs == 2
+
+
+@in_loop
+async def test_learns_what_a_restart_made_it_forget_from_the_kubelets_list():
+    async with bench("hgx-h100") as n:
+        async with n.serving():
+            await n.offered()
+            await n.kubelet.admit(pod("p", container("init", Role.INIT, gpus=2), container("app")))
+        await n.kubelet.restart()
+        async with n.serving():
+            await n.offered()
+            await n.admit(gpus=1)
+            assert n.quality(await n.admit(1, 1, order=(NIC, GPU))).gpudirect_pairs == 1

@@ -1,0 +1,84 @@
+from dataclasses import replace
+
+import pytest
+
+from devplugin.config import loads
+from devplugin.formats.builtin import MACHINES
+from devplugin.model import Machine, Port, Snapshot
+from devplugin.offers import offer
+
+HGX = MACHINES["hgx-h100"]()
+STORAGE = {"mlx5_4", "mlx5_9"}
+
+
+def offers(config, machine=HGX):
+    return offer(Snapshot(machine=machine), loads(config, "config"))
+
+
+def left_out(nics, machine=HGX):
+    reasons = offers(f"nics: {nics}", machine).left_out
+    return {machine.devices[device].name: reason for device, reason in reasons.items()}
+
+
+def with_nic(machine, name, **changes):
+    nics = [replace(nic, **changes) if nic.name == name else nic for nic in machine.nics]
+    return Machine.build(machine.gpus, nics)
+
+
+@pytest.mark.parametrize(
+    "nics",
+    [
+        "{include: rails}",
+        "{include: {linkLayer: InfiniBand}}",
+        "{include: {minRateGbps: 200, vendor: 0x15B3, driver: mlx5_core}}",
+        "{exclude: {maxRateGbps: 100}}",
+        "{exclude: {name: 'mlx5_[49]'}}",
+        "{exclude: {netdev: en*}}",
+        f"{{exclude: {{pciAddress: ['0000{HGX.nics[4].id.upper()}', '{HGX.nics[9].id[5:]}']}}}}",
+    ],
+)
+def test_selectors_keep_storage_nics_out(nics):
+    assert left_out(nics).keys() == STORAGE
+
+
+def test_includes_add_up_and_excludes_win():
+    assert left_out("{include: [rails, {name: mlx5_4}], exclude: {name: mlx5_0}}").keys() == {
+        "mlx5_0",
+        "mlx5_9",
+    }
+
+
+def test_a_rail_whose_link_is_down_is_still_a_rail_but_unhealthy():
+    down = replace(HGX.nics[0].ports[0], state="DOWN", rate_gbps=10)
+    made = offers("nics: {include: rails}", with_nic(HGX, "mlx5_0", ports=(down,)))
+    assert [e.healthy for e in made.resources["rdma/hca"].entries.values()] == [False] + [True] * 7
+
+
+def test_a_storage_nic_on_a_gpus_switch_is_no_rail():
+    machine = with_nic(HGX, "mlx5_4", pci_bridges=HGX.nics[0].pci_bridges)
+    assert left_out("{include: rails}", machine) == {
+        "mlx5_4": "not a rail: not every GPU has its kind",
+        "mlx5_9": "not a rail: no GPU is at PXB or nearer",
+    }
+
+
+def test_a_machine_without_rails_offers_every_nic_and_says_so():
+    made = offers("nics: {include: rails}", MACHINES["gb200"]())
+    assert not made.left_out
+    assert "no rails here" in made.warnings[0]
+
+
+def test_what_is_unknown_about_a_nic_matches_nothing():
+    machine = with_nic(HGX, "mlx5_0", ports=(Port(number=1),))
+    assert left_out("{exclude: {maxRateGbps: 100}}", machine).keys() == STORAGE
+
+
+def test_a_kind_that_is_switched_off_is_not_offered():
+    assert list(offers("gpus: {enabled: false}\nnics: {resource: a.b/c}").resources) == ["a.b/c"]
+
+
+def test_declared_levels_stand_among_the_derived_ones():
+    made = offers("affinityLevels: [{name: tray, groups: [[gpu0, mlx5_9, GPU99]]}, numa_node]")
+    tray, numa = made.machine.levels
+    assert (tray.groups, numa.name) == ((frozenset({HGX.gpus[0].id, HGX.nics[9].id}),), "numa_node")
+    assert made.warnings == ("affinity level 'tray': 'GPU99' is not on this node",)

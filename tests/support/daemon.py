@@ -1,0 +1,108 @@
+"""The whole daemon between a simulated kubelet and API server."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import random
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from devplugin.daemon.main import Options, serve
+from devplugin.formats.builtin import MACHINES
+from devplugin.host.files import write_atomically
+from devplugin.model import Machine, Snapshot
+from devplugin.model.quality import Quality
+from devplugin.simulator import ApiServer, Kubelet
+from tests.support.machines import by_name
+from tests.support.plugin import GPU, NIC, container, pod, running, short_folder
+
+
+@dataclass
+class Bench:
+    root: Path
+    kubelet: Kubelet
+    api: ApiServer
+    machine: Machine | None = None
+    numbers: itertools.count = field(default_factory=itertools.count)
+
+    def configure(self, config):
+        text = config if isinstance(config, str) else json.dumps(config)
+        write_atomically(self.root / "config.yaml", text)
+
+    async def offered(self):
+        for resource in GPU, NIC:
+            await self.kubelet.wait_for(resource)
+
+    async def admit(self, gpus=0, nics=0, order=None, name=None, **fields):
+        """The IDs that a pod of one container gets."""
+        name = name or f"pod-{next(self.numbers)}"
+        got = await self.kubelet.admit(pod(name, container(gpus=gpus, nics=nics), **fields), order)
+        return ids(got["main"])
+
+    def quality(self, devices):
+        return Quality.of(self.machine, devices)
+
+    @contextlib.asynccontextmanager
+    async def serving(self, hardware=None, api=True):
+        """In this process, so that `caplog` sees its log."""
+        options = Options(
+            hardware=hardware or Snapshot(machine=self.machine, described=True),
+            kubelet_dir=self.root,
+            state_dir=self.root / "state",
+            config=self.root / "config.yaml",
+            kubeconfig=self.api.kubeconfig if api else None,
+            node_name=self.api.node_name,
+        )
+        async with running(serve(options)) as task:
+            yield task
+
+    @contextlib.asynccontextmanager
+    async def process(self, *flags, env=()):
+        """As the real command. Its log is the file `log`."""
+        with (self.root / "log").open("ab") as log:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "devplugin", "serve", *flags),
+                *("--kubelet-dir", self.root, "--state-dir", self.root / "state"),
+                *("--config", self.root / "config.yaml"),
+                *("--kubeconfig", self.api.kubeconfig, "--node-name", self.api.node_name),
+                env=os.environ | dict(env),
+                stderr=log,
+            )
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+    @property
+    def log(self):
+        return (self.root / "log").read_text()
+
+
+def ids(*allocations):
+    return {device for got in allocations for each in got.ids.values() for device in each}
+
+
+@contextlib.asynccontextmanager
+async def bench(machine=None, config="version: 1"):
+    """Without the daemon. A built-in machine's devices go by their names."""
+    machine = by_name(MACHINES[machine]()) if isinstance(machine, str) else machine
+    with short_folder() as root:
+        async with (
+            ApiServer(root / "kubeconfig") as api,
+            Kubelet(root, random.Random(1), api) as kubelet,
+        ):
+            made = Bench(root, kubelet, api, machine)
+            made.configure(config)
+            yield made
+
+
+@contextlib.asynccontextmanager
+async def node(machine="hgx-h100", config="version: 1", api=True):
+    async with bench(machine, config) as made, made.serving(api=api):
+        await made.offered()
+        yield made
