@@ -1,15 +1,19 @@
 """Frozen values that every other package shares."""
 
+from devplugin.model.condition import Condition
 from devplugin.model.devices import Device, Gpu, LinkLayer, Nic, Port
 from devplugin.model.errors import InputError
-from devplugin.model.machine import AffinityLevel, Machine, Snapshot
+from devplugin.model.machine import AffinityLevel, Machine
 from devplugin.model.pci import Distance
 from devplugin.model.pods import Container, Grants, Listing, PodName, PodSpec, Role
 from devplugin.model.request import Candidate, Demand, NoFit, Placement, Request
+from devplugin.model.snapshot import Absence, NvmlState, RecoveryAction, Snapshot, Vitals, Xid
 
 __all__ = [
+    "Absence",
     "AffinityLevel",
     "Candidate",
+    "Condition",
     "Container",
     "Demand",
     "Device",
@@ -22,11 +26,15 @@ __all__ = [
     "Machine",
     "Nic",
     "NoFit",
+    "NvmlState",
     "Placement",
     "PodName",
     "PodSpec",
     "Port",
+    "RecoveryAction",
     "Request",
     "Role",
     "Snapshot",
+    "Vitals",
+    "Xid",
 ]

@@ -109,19 +109,6 @@ class Machine:
         return local.pop() if len(local) == 1 else None
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Snapshot:
-    """All that is known of the hardware at one moment."""
-
-    machine: Machine
-    described: bool = False
-    """It comes from a description, so its device nodes do not exist on this host."""
-    rdma_cm: bool = False
-    """Whether `/dev/infiniband/rdma_cm` exists."""
-    warnings: tuple[str, ...] = ()
-    """What could not be read, or had to be assumed; a sentence each."""
-
-
 def numa_domain(gpu: Gpu) -> Hashable:
     """Equal for GPUs that share a NUMA node, even where the node's number is unknown."""
     return gpu.cpu_affinity if gpu.numa_node is None else gpu.numa_node

@@ -98,7 +98,7 @@ def _built_in(factory: type, stage: Stage, path: Path) -> object:
             raise Invalid((*path, "options", key), unknown("option", key, valid))
         options[key.lower()] = value.lower() if isinstance(value, str) else value
     try:
-        return msgspec.convert(options, factory)
+        return msgspec.convert(options, factory, strict=False)
     except msgspec.ValidationError as error:
         raise Invalid(path, f"bad options for {stage.name!r}: {error}") from None
 

@@ -1,0 +1,76 @@
+"""What the hardware says at one moment. These are readings; `health` judges them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from devplugin.model.machine import Machine
+
+
+class RecoveryAction(StrEnum):
+    """What NVIDIA's driver says that a GPU needs."""
+
+    NONE = "none"
+    RESET = "reset"
+    REBOOT = "reboot"
+    DRAIN_P2P = "drain_p2p"
+    DRAIN_AND_RESET = "drain_and_reset"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Vitals:
+    """One GPU's polled state. None is what this GPU or driver does not tell."""
+
+    lost: bool = False
+    error: str | None = None
+    """Why it could not be polled: a call failed, or hangs. The other fields are then stale."""
+    uncorrected_ecc: int | None = None
+    """Since the last reset or driver load."""
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    recovery_action: RecoveryAction | None = None
+    fabric_ready: bool | None = None
+    nvlinks: int = 0
+    """Active."""
+    most_nvlinks: int = 0
+    """The most that it has been seen with."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Xid:
+    serial: int
+    """Rises with each event in the life of this process, so that each is judged once."""
+    gpu: str
+    """The GPU's ID."""
+    number: int
+
+
+class Absence(StrEnum):
+    HIDDEN = "hidden"  # its PCI function and driver are there: it may be in a pod's namespace
+    MISSING = "missing"
+
+
+class NvmlState(StrEnum):
+    RUNNING = "running"
+    UNAVAILABLE = "unavailable"  # no driver, or not yet
+    STALLED = "stalled"  # every call hangs, so what is said of the GPUs is from before
+    RELEASED = "released"  # by the operator; likewise
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Snapshot:
+    machine: Machine
+    """With the absent devices, as they last were."""
+    described: bool = False
+    """It comes from a description, so its device nodes do not exist on this host."""
+    rdma_cm: bool = False
+    """Whether `/dev/infiniband/rdma_cm` exists."""
+    warnings: tuple[str, ...] = ()
+    """What could not be read, or had to be assumed; a sentence each."""
+    vitals: Mapping[str, Vitals] = field(default_factory=dict)
+    """By GPU ID."""
+    xids: tuple[Xid, ...] = ()
+    """The latest few hundred at most, oldest first."""
+    absent: Mapping[str, Absence] = field(default_factory=dict)
+    """Devices that were here before, by ID."""
+    nvml: NvmlState = NvmlState.UNAVAILABLE
