@@ -4,17 +4,21 @@ from devplugin.config.reader import Invalid, loads
 from devplugin.config.settings import (
     Config,
     Gpus,
+    Health,
     Level,
     NicEnv,
     Nics,
     Pipeline,
     Selector,
     Stage,
+    XidAction,
+    Xids,
 )
 
 __all__ = [
     "Config",
     "Gpus",
+    "Health",
     "Invalid",
     "Level",
     "NicEnv",
@@ -22,5 +26,7 @@ __all__ = [
     "Pipeline",
     "Selector",
     "Stage",
+    "XidAction",
+    "Xids",
     "loads",
 ]

@@ -118,6 +118,42 @@ class Level(_Section, frozen=True, kw_only=True):
             raise ValueError(f"{twice!r} is listed twice; the groups of a level are disjoint")
 
 
+XidAction = Literal["ignore", "hold", "reset"]
+_XidNumbers = tuple[Annotated[int, Meta(ge=0)], ...]
+
+
+class Xids(_Section, frozen=True, kw_only=True):
+    """Overrides of the built-in table of Xid actions."""
+
+    ignore: Annotated[_XidNumbers, _doc("These leave the GPU in service.")] = ()
+    hold: Annotated[_XidNumbers, _doc("These take it out for one hold-down.")] = ()
+    reset: Annotated[_XidNumbers, _doc("These take it out until it is reset.")] = ()
+    unknown: Annotated[XidAction, _doc("For a number in no list and not in the table.")] = "hold"
+
+    def __post_init__(self) -> None:
+        if twice := _repeated([str(n) for n in (*self.ignore, *self.hold, *self.reset)]):
+            raise ValueError(f"Xid {twice} is listed twice; give it one action")
+
+
+class Health(_Section, frozen=True, kw_only=True):
+    """When a device is taken out of service, and when it returns."""
+
+    hold_down_seconds: Annotated[
+        float, _doc("How long a device stays out after its fault has cleared.")
+    ] = 30
+    max_hold_down_seconds: Annotated[
+        float,
+        _doc("Each relapse doubles the hold-down, up to this; this long in service halves it."),
+    ] = 600
+    port_down: Annotated[
+        Literal["degraded", "unhealthy"], _doc("A NIC with some of its ports down, but not all.")
+    ] = "degraded"
+    cordon: Annotated[
+        tuple[str, ...], _doc("Names, IDs or PCI addresses of devices to keep from new pods.")
+    ] = ()
+    xids: Xids = field(default_factory=Xids)
+
+
 class Config(_Section, frozen=True, kw_only=True):
     """The whole file."""
 
@@ -126,6 +162,7 @@ class Config(_Section, frozen=True, kw_only=True):
     strategies: Annotated[dict[str, Pipeline], _doc("Your own strategies, by name.")] = {}
     gpus: Gpus = field(default_factory=Gpus)
     nics: Nics = field(default_factory=Nics)
+    health: Health = field(default_factory=Health)
     affinity_levels: Annotated[
         tuple[str | Level, ...],
         _doc("What `affinity` works on, tightest first: derived levels by name, and your own."),
