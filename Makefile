@@ -1,13 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs protos
+.PHONY: demo test guest lint docs protos
 
 demo: .venv/installed
 	$(BIN)/devplugin demo
 
 test: .venv/installed-test
 	$(BIN)/pytest -q -n 2
+
+# Soft-RoCE NICs in a QEMU guest. Needs the Debian packages in tests/guest/packages.txt.
+guest: .venv/guest/installed
+	.venv/guest/bin/python -m compileall -q devplugin tests/support
+	GUEST_TIMEOUT=900 tests/guest/boot.sh env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		.venv/guest/bin/python -m pytest -sv --color=no --noconftest tests/guest/soft_roce.py
+
+# pyverbs comes with Debian's Python, and no other can import it.
+.venv/guest/installed: pyproject.toml
+	/usr/bin/python3 -m venv --system-site-packages .venv/guest
+	.venv/guest/bin/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	@touch $@
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
