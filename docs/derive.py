@@ -11,6 +11,8 @@ import msgspec
 
 from devplugin.cli import serve
 from devplugin.config import Config
+from devplugin.daemon.metrics import Counts
+from devplugin.daemon.status import Status
 
 _BLOCK = re.compile(r"(<!-- derived: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -59,7 +61,25 @@ def _flags() -> str:
     return _table(["Flag", "Variable", "Default", "Meaning"], rows())
 
 
-_TABLES: dict[str, Callable[[], str]] = {"settings": _settings, "flags": _flags}
+def _metrics() -> str:
+    counts = Counts()
+    nothing = Status(
+        not_ready=None, config_error=None, nvml=None, resources=[], devices=[], warnings=[]
+    )
+    counts.add_gauges(lambda: nothing, pod_names=True)
+    rows = (
+        [f"`{m.name}{'_total' * (m.type == 'counter')}`", m.type, m.documentation]
+        for m in counts.registry.collect()
+        if m.name.startswith("devplugin_")
+    )
+    return _table(["Metric", "Type", "Meaning"], rows)
+
+
+_TABLES: dict[str, Callable[[], str]] = {
+    "metrics": _metrics,
+    "settings": _settings,
+    "flags": _flags,
+}
 
 
 def derived(text: str) -> str:

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from devplugin.daemon import allocator
+from devplugin.daemon import admissions, allocator
 from devplugin.strategy.search import budget
 
 settings.register_profile(
@@ -26,5 +26,5 @@ def unhurried(monkeypatch):
     """A busy test machine must not turn into a fallback."""
     monkeypatch.setattr(budget, "SECONDS", 60)
     for deadline in "_LIST_SECONDS", "_FETCH_SECONDS", "_WAITS_END_AFTER_SECONDS":
-        monkeypatch.setattr(allocator, deadline, 0.5)
+        monkeypatch.setattr(admissions, deadline, 0.5)
     monkeypatch.setattr(allocator, "_SANDBOX_SECONDS", 1)

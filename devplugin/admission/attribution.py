@@ -58,6 +58,7 @@ class Attribution:
     def identify(
         self, listing: Listing | None, specs: Specs, resource: str, size: int, now: float
     ) -> Subject:
+        """The container that this call is for. It becomes the one that `record` is about."""
         if now - self._run_time > SAME_CONTAINER_SECONDS:
             self._run = {}
         if listing is None:
@@ -82,9 +83,13 @@ class Attribution:
             self._progress[spec.name].given.setdefault(container.name, {})[resource] = ids
         return dict(self._run)
 
-    def given(self) -> Listing:
+    def given(self, listing: Listing, specs: Specs) -> Listing:
         """What Allocate gave to the pods still listed, init containers included."""
-        return {pod: progress.given for pod, progress in self._progress.items()}
+        return {
+            pod: progress.given
+            for pod, progress in self._progress.items()
+            if pod in listing and (pod not in specs or specs[pod].uid == progress.uid)
+        }
 
     def _listed_subject(self, listing: Listing, specs: Specs, resource: str, size: int) -> Subject:
         new = self._newcomers(listing, specs)
@@ -94,10 +99,13 @@ class Attribution:
             default=None,
         )
         strangers = [pod for pod in new if pod not in specs]
+        # A newcomer without a spec outranks an older pod, which may be one that was rejected.
         if best and (best.pod in new or not strangers):
             return best
         if self._continues(resource, new):
-            return self._guess(self._last.pod, self._run, resource, size)
+            several = self._last.pod is not None and len(listing.get(self._last.pod, ())) > 1
+            return self._guess(self._last.pod, self._run, resource, size, maybe_sibling=several)
+        # It is a new container. Name its pod if only one can be meant.
         possible = [pod for pod in strangers if _lacks(listing[pod], resource)]
         if not new and (last := self._last.pod) and last in listing and last not in specs:
             possible = [last]
@@ -142,13 +150,24 @@ class Attribution:
             if container and container.wants[resource] == size:
                 yield Subject.of(spec, container, held)
 
-    def _guess(self, pod: PodName | None, holds: Grants, resource: str, size: int) -> Subject:
-        wants = {resource: size} | {held: len(ids) for held, ids in holds.items()}
+    def _guess(
+        self,
+        pod: PodName | None,
+        holds: Grants,
+        resource: str,
+        size: int,
+        maybe_sibling: bool = False,
+    ) -> Subject:
+        wants = {resource: size}
         gpus, nics = self._ratio
         if resource == self._gpu_resource:
             wants.setdefault(self._nic_resource, max(1, round(size * nics / gpus)))
         elif resource == self._nic_resource:
             wants.setdefault(self._gpu_resource, max(1, round(size * gpus / nics)))
+        if maybe_sibling and any(len(ids) < wants.get(held, 0) for held, ids in holds.items()):
+            # Too few to be this container's own, perhaps. A plan that grows from them suits both.
+            return Subject(wants=wants, reusable=dict(holds), pod_wants=wants, pod=pod)
+        wants |= {held: len(ids) for held, ids in holds.items()}
         return Subject(wants=wants, holds=dict(holds), pod_wants=wants, pod=pod)
 
 

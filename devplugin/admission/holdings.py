@@ -11,6 +11,8 @@ _Claim = tuple[PodName, str]
 
 class Holdings:
     def __init__(self) -> None:
+        self.listed = False
+        """Whether PodResources has ever answered."""
         self._pods: set[PodName] = set()
         self._claims: dict[str, set[_Claim]] = {}
         self._released: dict[str, set[_Claim]] = {}
@@ -19,7 +21,7 @@ class Holdings:
         """Held by nobody that we know, such as an init container from before our restart."""
 
     def update(self, listing: Listing, given: Listing, specs: Specs) -> None:
-        self._claims = {}
+        self._claims, self.listed = {}, True
         for source in listing, given:
             for pod, containers in source.items():
                 for grants in containers.values():
@@ -39,12 +41,20 @@ class Holdings:
             self._claims.setdefault(resource, set()).update((pod, i) for i in ids)
             self._released.get(resource, set()).difference_update((pod, i) for i in ids)
 
-    def holders(self, resource: str) -> Mapping[str, PodName]:
-        claims = self._claims.get(resource, set()) - self._released.get(resource, set())
-        return {held: pod for pod, held in claims}
+    def by_device(self) -> Mapping[str, set[tuple[str, PodName]]]:
+        """Under which resources each device is held, ours or not, and by whom."""
+        devices: dict[str, set[tuple[str, PodName]]] = {}
+        for resource in self._claims:
+            for pod, held in self._current(resource):
+                devices.setdefault(held.partition("::")[0], set()).add((resource, pod))
+        return devices
+
+    def _current(self, resource: str) -> set[_Claim]:
+        return self._claims.get(resource, set()) - self._released.get(resource, set())
 
     def free(self, offer: Offer) -> frozenset[str]:
-        taken = self.holders(offer.resource).keys() | self._withheld.get(offer.resource, set())
+        taken = {held for _, held in self._current(offer.resource)}
+        taken.update(self._withheld.get(offer.resource, ()))
         return frozenset(
             i for i, entry in offer.entries.items() if entry.healthy and i not in taken
         )

@@ -1,13 +1,18 @@
 """The command line. Each subcommand is a module with a `command`, imported only when it runs."""
 
 import importlib
+import os
 from typing import Any
 
 import click
 
 from devplugin.model import InputError
+from devplugin.model.errors import printable
 
-_COMMANDS = ("serve", "demo", "topo", "config")
+# Read when gRPC is imported. Its notices would land among our log lines, in a format of their own.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+_COMMANDS = ("serve", "demo", "topo", "status", "clear", "nvml", "config")
 
 
 class _BadInput(click.ClickException):
@@ -28,7 +33,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except InputError as error:
-            raise _BadInput(str(error)) from None
+            raise _BadInput(printable(str(error))) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -11,9 +11,10 @@ from rich.text import Text
 
 from devplugin.cli.inputs import described
 from devplugin.cli.options import flag
-from devplugin.cli.render.lines import counted, printable
+from devplugin.cli.render.lines import counted
 from devplugin.config import Config
 from devplugin.model import Gpu, Machine
+from devplugin.model.errors import printable
 from devplugin.model.quality import Quality
 from devplugin.offers import offer
 from devplugin.simulator.demo import Pod, placements, workload

@@ -3,9 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from devplugin import formats, hardware
+from devplugin import formats
 from devplugin.config import Config, loads
 from devplugin.formats.builtin import MACHINES
+from devplugin.hardware import Roots, discover
 from devplugin.host.files import read_text
 from devplugin.model import InputError, Snapshot
 from devplugin.strategy.registry import Strategies
@@ -20,8 +21,8 @@ def load_snapshot(
 ) -> Snapshot:
     if topology:
         return described(topology)
-    roots = hardware.Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
-    return asyncio.run(hardware.discover(roots))
+    roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
+    return asyncio.run(discover(roots))
 
 
 def described(topology: str) -> Snapshot:

@@ -1,7 +1,6 @@
 """`devplugin serve`: the plugin itself."""
 
 import asyncio
-import logging
 from pathlib import Path
 
 import click
@@ -9,8 +8,11 @@ import click
 from devplugin.cli import options
 from devplugin.cli.inputs import described
 from devplugin.cli.options import PATH, flag
+from devplugin.daemon import logs
 from devplugin.daemon.main import Options, serve
 from devplugin.hardware import Roots
+
+_LEVELS = "debug", "info", "warning", "error"
 
 
 def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
@@ -28,8 +30,11 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
 @flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
 @options.state_dir
 @flag("--listen", metavar="HOST:PORT", callback=_address, help="For /metrics, /healthz, /readyz.")
+@flag("--expose-pod-names", is_flag=True, help="Name the pods that hold devices in /metrics.")
 @flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
 @flag("--node-name", help="This node's name in the API server.")
+@flag("--log-format", type=click.Choice(["text", "json"]), default="text", help="`text` or `json`.")
+@flag("--log-level", type=click.Choice(_LEVELS), default="info", help="The least that is logged.")
 def command(
     config: Path | None,
     topology: str | None,
@@ -39,11 +44,14 @@ def command(
     kubelet_dir: Path,
     state_dir: Path,
     listen: tuple[str, int] | None,
+    expose_pod_names: bool,
     kubeconfig: Path | None,
     node_name: str | None,
+    log_format: str,
+    log_level: str,
 ) -> None:
     """Offer this node's GPUs and NICs to its kubelet."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure(log_format, log_level)
     roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
     settings = Options(
         hardware=described(topology) if topology else roots,
@@ -51,6 +59,7 @@ def command(
         state_dir=state_dir,
         config=config,
         listen=listen,
+        expose_pod_names=expose_pod_names,
         kubeconfig=kubeconfig,
         node_name=node_name,
     )

@@ -2,6 +2,7 @@
 
 from devplugin.cluster.api import Api, ApiError
 from devplugin.cluster.credentials import connect
+from devplugin.cluster.events import Events
 from devplugin.cluster.pods import Pods
 
-__all__ = ["Api", "ApiError", "Pods", "connect"]
+__all__ = ["Api", "ApiError", "Events", "Pods", "connect"]

@@ -37,6 +37,10 @@ class Api:
         async with self._request(path, query, seconds) as response:
             return await response.aread()
 
+    async def post(self, path: str, body: object, seconds: float) -> None:
+        async with self._request(path, {}, seconds, body) as response:
+            await response.aread()
+
     @contextlib.asynccontextmanager
     async def stream(
         self, path: str, query: Mapping[str, str], silence_seconds: float
@@ -50,14 +54,17 @@ class Api:
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, path: str, query: Mapping[str, str], seconds: float
+        self, path: str, query: Mapping[str, str], seconds: float, body: object = None
     ) -> AsyncIterator["httpx2.Response"]:
         import httpx2
         from lightkube import ConfigError
 
+        method = "GET" if body is None else "POST"
         timeout = httpx2.Timeout(seconds, connect=min(seconds, 10))
         try:
-            async with self._http.stream("GET", path, params=query, timeout=timeout) as response:
+            async with self._http.stream(
+                method, path, params=query, json=body, timeout=timeout
+            ) as response:
                 if not response.is_success:
                     raise _refusal(response.status_code, await response.aread())
                 yield response

@@ -31,15 +31,27 @@ class _Resources(msgspec.Struct):
     limits: dict[str, str | float] | None = None
 
 
+class _Variable(msgspec.Struct):
+    name: str
+    value: str | None = None
+
+
 class _Container(msgspec.Struct, rename="camel"):
     name: str
     resources: _Resources | None = None
     restart_policy: str | None = None
+    env: list[_Variable] | None = None
 
     def to_model(self, role: Role) -> Container:
         limits = (self.resources.limits if self.resources else None) or {}
         counts = {name: quantity(str(n)) for name, n in limits.items() if _is_extended(name)}
-        return Container(name=self.name, role=role, wants={r: n for r, n in counts.items() if n})
+        hcas = {variable.name: variable.value for variable in self.env or ()}.get("NCCL_IB_HCA")
+        return Container(
+            name=self.name,
+            role=role,
+            wants={resource: count for resource, count in counts.items() if count},
+            nccl_ib_hca=None if hcas is None or "$(" in hcas else hcas,
+        )
 
 
 class _Spec(msgspec.Struct, rename="camel"):

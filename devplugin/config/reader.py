@@ -39,6 +39,32 @@ class Invalid(Exception):
 
 def loads(text: str, source: str, check: Callable[[Config], object] = lambda _: None) -> Config:
     """`check` may raise `Invalid` for what only a higher floor knows, such as stage names."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{source}: larger than the limit of {MAX_CHARACTERS // 1024} KiB")
+    readings, errors = [], []
+    for spaced in _without_tabs(text):
+        try:
+            readings.append(_load(spaced, source, check))
+        except InputError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if any(reading != readings[0] for reading in readings):
+        raise InputError(f"{source}: its meaning depends on the width of a tab; indent with spaces")
+    return readings[0]
+
+
+def _without_tabs(text: str) -> list[str]:
+    """YAML forbids tabs. These are the texts that editors of each usual tab width would show."""
+
+    def shown(width: int) -> str:
+        indented = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(width), text)
+        return indented.replace("\t", " ").replace("\N{NO-BREAK SPACE}", " ")
+
+    return list(dict.fromkeys(map(shown, (2, 4, 8))))
+
+
+def _load(text: str, source: str, check: Callable[[Config], object]) -> Config:
     reader = _Reader()
     try:
         config: Config = reader.read(_compose(text, source), Config, ())
@@ -49,11 +75,6 @@ def loads(text: str, source: str, check: Callable[[Config], object] = lambda _: 
 
 
 def _compose(text: str, source: str) -> Node:
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{source}: larger than the limit of {MAX_CHARACTERS // 1024} KiB")
-    # YAML forbids tabs. Two spaces line a tab up with the text after "- ".
-    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].replace("\t", "  "), text)
-    text = text.replace("\t", " ").replace("\N{NO-BREAK SPACE}", " ")
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):  # composing recurses; parsing does not

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 from devplugin.model import LinkLayer
 from devplugin.model.errors import unknown
 from devplugin.model.machine import DERIVED_LEVELS
+from devplugin.model.pci import pci_address
 
 _RESOURCE = re.compile(
     r"[a-z0-9]([-a-z0-9.]{0,242}[a-z0-9])?/[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII
@@ -62,6 +63,9 @@ class Selector(_Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if all(getattr(self, key) in ((), None) for key in self.__struct_fields__):
             raise ValueError("this selector has no keys, so it would match every NIC")
+        for address in self.pci_address:
+            if not pci_address(address) and not set(address) & set("*?["):
+                raise ValueError(f"{address!r} is no PCI address, such as 0000:1b:00.0")
         for vendor in self.vendor:
             if not re.fullmatch(r"(0x)?[0-9a-f]{4}", vendor.lower()):
                 raise ValueError(f"the vendor {vendor!r} is not four hex digits, such as 15b3")

@@ -46,7 +46,7 @@ class ConfigSource:
         self.error: str | None = None
         """Why the file as it now stands is not in force."""
         self._path = path
-        self._last_good = StateFile(state_dir / "last-good-config.json", _LastGood)
+        self._last_good = StateFile.of_json(state_dir / "last-good-config.json", _LastGood)
         self._asked = asyncio.Event()
         self._seen: str | InputError = ""
         if path:

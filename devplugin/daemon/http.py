@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
-from devplugin.daemon.reporter import Reporter
-from devplugin.kubelet import Plugins
 from devplugin.model import InputError
 
 log = logging.getLogger(__name__)
@@ -21,17 +19,17 @@ _TEXT = "text/plain; charset=utf-8"
 
 @contextlib.asynccontextmanager
 async def listening(
-    address: tuple[str, int], reporter: Reporter, plugins: Plugins
+    address: tuple[str, int], registry: CollectorRegistry, not_ready: Callable[[], str | None]
 ) -> AsyncIterator[None]:
     def route(method: bytes, path: bytes) -> tuple[HTTPStatus, str, bytes]:
         if method != b"GET":
             return HTTPStatus.METHOD_NOT_ALLOWED, _TEXT, b"only GET\n"
         if path == b"/metrics":
-            return HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(reporter.registry)
-        if path == b"/healthz" or (path == b"/readyz" and all(plugins.streaming.values())):
+            return HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(registry)
+        if path == b"/readyz" and (reason := not_ready()):
+            return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, f"{reason}\n".encode()
+        if path in (b"/healthz", b"/readyz"):
             return HTTPStatus.OK, _TEXT, b"ok\n"
-        if path == b"/readyz":
-            return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"the kubelet is not watching\n"
         return HTTPStatus.NOT_FOUND, _TEXT, b"try /metrics, /healthz or /readyz\n"
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

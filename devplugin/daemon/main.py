@@ -5,17 +5,23 @@ import contextlib
 import gc
 import logging
 import signal
-from collections.abc import Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from devplugin import cluster, hardware
+from devplugin import cluster
 from devplugin.daemon import http
+from devplugin.daemon.admissions import Admissions
 from devplugin.daemon.allocator import Allocator
+from devplugin.daemon.commands import Commands
 from devplugin.daemon.config_source import ConfigSource
+from devplugin.daemon.memory import Memory
+from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.sandbox import Sandbox
+from devplugin.daemon.view import View
+from devplugin.hardware import Monitor, Patience, Roots
+from devplugin.host import control
 from devplugin.kubelet import Plugins, PodResources
 from devplugin.model import Snapshot
 
@@ -24,14 +30,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    hardware: hardware.Roots | Snapshot
+    hardware: Roots | Snapshot
     """Where to discover the machine, or a described one."""
     kubelet_dir: Path
     state_dir: Path
     config: Path | None = None
     listen: tuple[str, int] | None = None
+    expose_pod_names: bool = False
     kubeconfig: Path | None = None
     node_name: str | None = None
+    patience: Patience = field(default_factory=Patience)
 
 
 async def serve(options: Options) -> None:
@@ -43,44 +51,47 @@ async def serve(options: Options) -> None:
     loop.add_signal_handler(signal.SIGHUP, source.reload)
 
     async with contextlib.AsyncExitStack() as cleanup:
+        pods, events, monitor = None, None, None
         if api := cluster.connect(options.kubeconfig, options.node_name):
             cleanup.push_async_callback(api.close)
+            pods, events = cluster.Pods(api), cluster.Events(api)
         else:
             log.warning("No API server, so what else a container wants has to be guessed")
-        pods = cluster.Pods(api) if api else None
         pod_resources = PodResources(options.kubelet_dir)
         cleanup.push_async_callback(pod_resources.close)
         sandbox = await cleanup.enter_async_context(Sandbox())
-        node = Node(source.current)
-        reporter = Reporter(node)
-        plugins = Plugins(
-            options.kubelet_dir, Allocator(node, pod_resources, pods, sandbox, reporter)
-        )
-        node.on_change(lambda: plugins.advertise(node.lists()))
+        memory = cleanup.enter_context(Memory(options.state_dir))
+        if isinstance(options.hardware, Roots):
+            monitor = Monitor(options.hardware, memory.machine(), options.patience)
+
+        admissions, counts = Admissions(pod_resources, pods), Counts()
+        node = Node(source.current, admissions.holdings, memory)
+        reporter = Reporter(node, counts, events)
+        plugins = Plugins(options.kubelet_dir, Allocator(node, admissions, sandbox, reporter))
+        node.on_lists, node.on_health = plugins.advertise, reporter.health_changed
+        view = View(node, admissions.holdings, plugins, source)
+        counts.add_gauges(view.status, options.expose_pod_names)
+        commands = Commands(view, admissions, reporter, monitor)
         if options.listen:
-            await cleanup.enter_async_context(http.listening(options.listen, reporter, plugins))
+            listening = http.listening(options.listen, counts.registry, view.not_ready)
+            await cleanup.enter_async_context(listening)
+        await asyncio.gather(sandbox.load(source.current), admissions.refresh())
+        if isinstance(options.hardware, Snapshot):
+            node.observe(options.hardware)
+        gc.freeze()  # or a full collection would walk every module while the kubelet waits
 
         async def follow_config() -> None:
             async for loaded in source.changes():
                 await sandbox.load(loaded)
                 node.configure(loaded)
 
-        async def follow_hardware() -> None:
-            await sandbox.load(source.current)
-            if isinstance(options.hardware, Snapshot):
-                node.observe(options.hardware)
-            else:
-                node.observe(await hardware.discover(options.hardware))
-            gc.freeze()  # or a full collection would walk every module while the kubelet waits
-
-        jobs = [plugins.run(), follow_config(), follow_hardware(), *([pods.run()] if pods else [])]
-        await _run_until(stop, jobs)
+        jobs = [plugins.run(), node.run(), admissions.poll(), follow_config()]
+        jobs += [control.serve(options.state_dir, commands.answer)]
+        jobs += [pods.run(), events.run()] if pods and events else []
+        jobs += [monitor.run(node.observe)] if monitor else []
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+            await stop.wait()
+            for task in tasks:
+                task.cancel()
     log.info("Stopped")
-
-
-async def _run_until(stop: asyncio.Event, jobs: list[Coroutine[None, None, None]]) -> None:
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(job) for job in jobs]
-        await stop.wait()
-        for task in tasks:
-            task.cancel()

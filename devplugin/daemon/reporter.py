@@ -1,36 +1,115 @@
-"""Logs and counts what was decided."""
+"""Turns decisions and changes of health into log lines, metrics, Events and recent history."""
 
+import asyncio
 import logging
-
-from prometheus_client import CollectorRegistry, Counter
+import time
+from collections import deque
+from dataclasses import dataclass, field
 
 from devplugin.admission import Subject
+from devplugin.admission.attribution import SAME_CONTAINER_SECONDS
+from devplugin.cluster import Events
+from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
-from devplugin.model import Grants
-from devplugin.planner import Cause, Decision
+from devplugin.handover import nccl
+from devplugin.model import Condition, Device, Grants
+from devplugin.planner import Assessor, Decision, Outcome
 
 log = logging.getLogger(__name__)
 
+_HISTORY = 20
+
+
+@dataclass
+class _Admitting:
+    subject: Subject
+    holds: Grants = field(default_factory=dict)
+    decisions: list[Decision] = field(default_factory=list)
+    timer: asyncio.TimerHandle | None = None
+
 
 class Reporter:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self.registry = CollectorRegistry()
-        self._fallbacks = Counter(
-            "devplugin_fallbacks", "Answers that fell back.", ["cause"], registry=self.registry
-        )
-        for cause in Cause:
-            self._fallbacks.labels(cause)
+    def __init__(self, node: Node, counts: Counts, events: Events | None) -> None:
+        self.history: deque[tuple[float, Outcome]] = deque(maxlen=_HISTORY)
+        """The latest containers, each with its Unix time."""
+        self._node, self._counts, self._events = node, counts, events
+        self._assessor = Assessor(node.offers, node.strategies)
+        self._admitting: _Admitting | None = None
 
     def decided(self, decision: Decision, seconds: float, list_seconds: float) -> None:
+        self._counts.call_seconds.labels("GetPreferredAllocation").observe(seconds)
+        self._counts.list_seconds.observe(list_seconds)
         for fallback in decision.fallbacks:
-            self._fallbacks.labels(fallback.cause).inc()
+            self._counts.fallbacks.labels(fallback.cause).inc()
             log.warning("%s: %s: %s", decision.question.subject, fallback.cause, fallback.detail)
 
     def allocated(
-        self, subject: Subject, resource: str, holds: Grants, decision: Decision | None, _: float
+        self, subject: Subject, holds: Grants, decision: Decision | None, seconds: float
     ) -> None:
-        entries = self._node.ever_offered[resource]
-        names = " ".join(entry.device.name for i, entry in entries.items() if i in holds[resource])
-        chooser = decision.strategy if decision else "the kubelet, without asking"
-        log.info("%s: %s: %s, chosen by %s", subject, resource, names, chooser)
+        self._counts.call_seconds.labels("Allocate").observe(seconds)
+        if len(holds) == 1:
+            self._conclude()
+        current = self._admitting = self._admitting or _Admitting(subject)
+        current.subject, current.holds = subject, holds
+        current.decisions += [decision] if decision else []
+        if subject.wants.keys() & self._node.offers.resources.keys() <= holds.keys():
+            self._conclude()
+        elif current.timer is None:  # a guess may expect a call that never comes
+            current.timer = asyncio.get_running_loop().call_later(
+                SAME_CONTAINER_SECONDS, self._conclude
+            )
+
+    def health_changed(self, device: Device, condition: Condition | None) -> None:
+        if condition is None:
+            reason, message = "DeviceRecovered", f"{device} is healthy again"
+        else:
+            reason = "DeviceDegraded" if condition.healthy else "DeviceUnhealthy"
+            state = "degraded" if condition.healthy else "unhealthy"
+            message = f"{device} is {state}: {condition.detail}"
+        log.log(logging.WARNING if condition else logging.INFO, "%s", message)
+        if self._events:
+            self._events.about_node(reason, message, warning=condition is not None)
+
+    def _conclude(self) -> None:
+        current, self._admitting = self._admitting, None
+        if current is None:
+            return
+        if current.timer:
+            current.timer.cancel()
+        subject, offers = current.subject, self._node.offers
+        if (
+            subject.spec
+            and not subject.wants.keys() & offers.resources.keys() <= current.holds.keys()
+        ):
+            log.info("%s: its admission ended half way", subject)
+            return
+        if self._assessor.offers is not offers:
+            self._assessor = Assessor(offers, self._node.strategies)
+        outcome = self._assessor.outcome(subject, current.holds, current.decisions)
+        self.history.append((time.time(), outcome))
+        self._counts.placed(outcome)
+        names = " ".join(name for names in outcome.names.values() for name in names)
+        log.info("%s: %s, chosen by %s", subject, names, outcome.strategy)
+        if shortfall := "; ".join(outcome.shortfall):
+            message = f"got {names}, which is less than an idle node would give. {shortfall}"
+            self._warn_pod(subject, "PlacementDegraded", message)
+        self._check_own_hcas(outcome)
+
+    def _check_own_hcas(self, outcome: Outcome) -> None:
+        container, machine = outcome.subject.container, outcome.offers.machine
+        granted = outcome.offers.devices(outcome.holds)
+        others = [nic.name for nic in machine.nics if nic.id not in granted]
+        if not container or container.nccl_ib_hca is None or len(others) == len(machine.nics):
+            return
+        if wrong := nccl.selected(container.nccl_ib_hca, others):
+            message = (
+                f"sets its own NCCL_IB_HCA, which selects NICs that it was not granted: "
+                f"{' '.join(wrong)}. Remove the variable to get the right value."
+            )
+            self._warn_pod(outcome.subject, "UngrantedNICs", message)
+
+    def _warn_pod(self, subject: Subject, reason: str, message: str) -> None:
+        log.warning("%s %s", subject, message)
+        if self._events and subject.spec and subject.container:
+            message = f"Container {subject.container.name} {message}"
+            self._events.about_pod(subject.spec, reason, message)

@@ -1,7 +1,11 @@
-"""A small JSON file in the state folder. Trouble with it is a warning, never a reason to stop."""
+"""A small file in the state folder. Trouble with it is a warning, never a reason to stop."""
+
+from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -14,16 +18,24 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
 class StateFile(Generic[T]):
-    def __init__(self, path: Path, shape: type[T]) -> None:
-        self.path, self._shape = path, shape
+    path: Path
+    parse: Callable[[str], T]
+    dump: Callable[[T], str]
+
+    @staticmethod
+    def of_json(path: Path, shape: type[T]) -> StateFile[T]:
+        return StateFile(
+            path,
+            parse=lambda text: msgspec.json.decode(text, type=shape),
+            dump=lambda value: msgspec.json.encode(value).decode(),
+        )
 
     def load(self) -> T | None:
         """A damaged file is set aside, so that the next save does not destroy the evidence."""
         try:
-            if not self.path.exists():
-                return None
-            return msgspec.json.decode(read_text(self.path), type=self._shape)
+            return self.parse(read_text(self.path)) if self.path.exists() else None
         except (InputError, OSError, RecursionError, msgspec.DecodeError) as error:
             aside = self.path.with_name(f"{self.path.name}.damaged")
             log.warning("Setting %s aside as %s: %s", self.path, aside.name, error)
@@ -33,6 +45,6 @@ class StateFile(Generic[T]):
 
     def save(self, value: T) -> None:
         try:
-            write_atomically(self.path, msgspec.json.encode(value).decode())
+            write_atomically(self.path, self.dump(value))
         except OSError as error:
             log.warning("Cannot write %s (%s); a restart will forget it", self.path, error.strerror)

@@ -22,6 +22,9 @@ class Device:
     numa_node: int | None = None
     """The node of its nearest CPUs; never negative, and never a GPU's own memory node."""
 
+    def __str__(self) -> str:
+        return self.name if self.name == self.id else f"{self.name} ({self.id})"
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Gpu(Device):

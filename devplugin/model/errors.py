@@ -14,3 +14,10 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     return f"unknown {kind} {name!r}{hint}; valid: {', '.join(names) or 'none'}"
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal escapes spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

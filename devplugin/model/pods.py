@@ -33,6 +33,8 @@ class Container:
     role: Role = Role.APP
     wants: Mapping[str, int]
     """Its limits above zero for extended resources."""
+    nccl_ib_hca: str | None = None
+    """Its own `NCCL_IB_HCA`, where the spec gives a literal value."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

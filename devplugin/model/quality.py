@@ -53,6 +53,11 @@ class Quality:
     @property
     def rank(self) -> tuple[float, ...]:
         """Greater is better."""
+        return (*self.locality, self.gpus_with_near_nic, -self.nic_distance, self.rate_gbps)
+
+    @property
+    def locality(self) -> tuple[float, ...]:
+        """The leading part of `rank`."""
         return (
             self.nvlink_pairs,
             self.nvlinks,
@@ -61,9 +66,6 @@ class Quality:
             self.same_numa_pairs,
             -self.numa_nodes,
             -self.pcie_distance,
-            self.gpus_with_near_nic,
-            -self.nic_distance,
-            self.rate_gbps,
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from devplugin.config import Config
-from devplugin.model import Candidate, Device, Machine, Nic, Snapshot
+from devplugin.model import Candidate, Condition, Device, Machine, Snapshot
 from devplugin.offers.levels import with_levels
 from devplugin.offers.selection import select_nics
 
@@ -45,7 +45,15 @@ class Offers:
     """The GPUs' first. A resource with no devices is left out."""
     left_out: Mapping[str, str]
     """Why each device that is not offered is not, by ID."""
+    conditions: Mapping[str, Condition]
+    """What is wrong with each device that has something wrong, by ID."""
     warnings: tuple[str, ...]
+
+    def names(self, ids: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
+        """The names behind advertised IDs, by resource and in PCI order."""
+        behind = {r: self.devices({r: ids[r]}) for r in self.resources if r in ids}
+        devices = self.machine.devices.values()
+        return {r: [d.name for d in devices if d.id in behind[r]] for r in behind}
 
     def devices(self, ids: Mapping[str, Iterable[str]]) -> frozenset[str]:
         """The devices behind advertised IDs, given by resource. Unknown ones are passed over."""
@@ -57,14 +65,19 @@ class Offers:
         )
 
 
-def offer(snapshot: Snapshot, config: Config) -> Offers:
+def offer(snapshot: Snapshot, config: Config, conditions: Mapping[str, Condition] = {}) -> Offers:
     machine, level_warnings = with_levels(snapshot.machine, config.affinity_levels)
     left_out, nic_warnings = select_nics(machine, config.nics)
     if not config.gpus.enabled:
         left_out |= {gpu.id: "gpus.enabled is false" for gpu in machine.gpus}
+    cordon_warnings = (
+        f"health.cordon: {reference!r} is not on this node"
+        for reference in config.health.cordon
+        if not machine.find(reference)
+    )
     resources = {}
     for settings, devices in (config.gpus, machine.gpus), (config.nics, machine.nics):
-        if entries := _whole(device for device in devices if device.id not in left_out):
+        if entries := _whole((d for d in devices if d.id not in left_out), conditions):
             resources[settings.resource] = Offer(
                 resource=settings.resource,
                 strategy=settings.strategy or config.strategy,
@@ -74,23 +87,19 @@ def offer(snapshot: Snapshot, config: Config) -> Offers:
         machine=machine,
         resources=resources,
         left_out=left_out,
-        warnings=(*snapshot.warnings, *level_warnings, *nic_warnings),
+        conditions=conditions,
+        warnings=(*snapshot.warnings, *level_warnings, *nic_warnings, *cordon_warnings),
     )
 
 
-def _whole(devices: Iterable[Device]) -> dict[str, Entry]:
+def _whole(devices: Iterable[Device], conditions: Mapping[str, Condition]) -> dict[str, Entry]:
     return {
         device.id: Entry(
             id=device.id,
             candidate_id=device.id,
             device=device,
-            healthy=_usable(device),
+            healthy=device.id not in conditions or conditions[device.id].healthy,
             numa_node=device.numa_node,
         )
         for device in devices
     }
-
-
-def _usable(device: Device) -> bool:
-    ports = device.ports if isinstance(device, Nic) else ()
-    return not ports or any(port.active for port in ports)

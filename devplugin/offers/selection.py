@@ -15,9 +15,12 @@ def select_nics(machine: Machine, settings: Nics) -> tuple[dict[str, str], list[
     left_out: dict[str, str] = {}
     warnings = []
     for number, selector in enumerate(settings.exclude):
-        for nic in machine.nics:
-            if matches(selector, nic):
-                left_out.setdefault(nic.id, f"matches nics.exclude[{number}]")
+        matched = [nic for nic in machine.nics if matches(selector, nic)]
+        for nic in matched:
+            left_out.setdefault(nic.id, f"matches nics.exclude[{number}]")
+        names_one = selector.name or selector.netdev or selector.pci_address
+        if names_one and machine.nics and not matched:
+            warnings.append(f"nics.exclude[{number}] matches no NIC on this node")
     nics = [nic for nic in machine.nics if nic.id not in left_out]
     selectors = [selector for selector in settings.include if isinstance(selector, Selector)]
     refused = dict.fromkeys((nic.id for nic in nics), "matches nothing in nics.include")

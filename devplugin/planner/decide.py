@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
-from devplugin.model import NoFit, Request
+from devplugin.model import Grants, NoFit, Request, Role
 from devplugin.model.errors import unknown
+from devplugin.model.quality import Quality
 from devplugin.offers import Offers
 from devplugin.planner.records import Cause, Decision, Fallback, Question
-from devplugin.planner.requests import Ask, Asks, container_asks, pod_asks, to_ids, to_request
+from devplugin.planner.requests import Asks, container_asks, narrowed, pod_asks, to_ids, to_request
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import Strategy, bind, prepare
 
@@ -36,6 +38,11 @@ def decide(
         try:
             outcome = _plan(question, offers, choice)
             if isinstance(outcome, Decision):
+                fallbacks += (
+                    Fallback(Cause.NO_FIT, f"{step.stage} would leave too few of {step.resource}")
+                    for step in outcome.steps
+                    if step.skipped and step.resource == question.resource
+                )
                 return replace(outcome, fallbacks=tuple(fallbacks)) if fallbacks else outcome
             instead = Fallback(Cause.NO_FIT, f"{name}: {outcome.reason}")
         except Exception as error:
@@ -80,32 +87,38 @@ def _choose(question: Question, offers: Offers, strategies: Strategies) -> _Choi
 
 def _plan(question: Question, offers: Offers, choice: _Choice) -> Decision | NoFit:
     """Plans the whole pod, and then this container within the pod's set."""
+    place = partial(_place, question, offers, choice)
     subject, asks = question.subject, container_asks(question, offers)
-    alone = subject.pod_wants == subject.wants and not subject.siblings and not subject.reusable
-    if alone or (whole := pod_asks(question, offers, asks)) == asks:
-        return _place(question, asks, offers, choice)
-    pod = _place(question, whole, offers, choice, whole_pod=True)
+    single = subject.pod_wants == subject.wants and not subject.siblings and not subject.reusable
+    if single or (whole := pod_asks(question, offers, asks)) == asks:
+        return place(asks, question.free, subject.siblings)
+    pod = place(whole, question.free, {})
     if isinstance(pod, NoFit):
-        return _place(question, asks, offers, choice)
-    within = {}
-    for resource, ask in asks.items():
-        ids = ask.ids.intersection(pod.plan.get(resource, ()))
-        within[resource] = (
-            Ask(ask.units, ids | ask.must, ask.must) if len(ids) >= ask.units else ask
-        )
+        return place(asks, question.free, subject.siblings)
     # The leftovers that matter now are the other containers' share.
-    rest = {r: question.free[r].intersection(ids) for r, ids in pod.plan.items() if r in whole}
-    own = _place(replace(question, free=rest), within, offers, choice)
-    if isinstance(own, NoFit):
-        return own
-    return replace(own, question=question, optimal=own.optimal and pod.optimal, steps=pod.steps)
+    share = {r: question.free[r].intersection(ids) for r, ids in pod.plan.items() if r in whole}
+    within = place(narrowed(asks, pod.plan), share, subject.siblings)
+    if isinstance(within, NoFit):
+        return within
+    within = replace(within, optimal=within.optimal and pod.optimal, steps=pod.steps)
+    if subject.container and subject.container.role is Role.INIT:
+        return within
+    # The pod's set counts pairs that span containers, which neither can use. So being near its
+    # siblings must not cost a container its own NVLink, GPUDirect or NUMA locality.
+    alone = place(asks, question.free, subject.siblings)
+    if isinstance(alone, Decision) and _locality(alone, offers) > _locality(within, offers):
+        return alone
+    return within
+
+
+def _locality(decision: Decision, offers: Offers) -> tuple[float, ...]:
+    return Quality.of(offers.machine, offers.devices(decision.plan)).locality
 
 
 def _place(
-    question: Question, asks: Asks, offers: Offers, choice: _Choice, whole_pod: bool = False
+    question: Question, offers: Offers, choice: _Choice, asks: Asks, free: Grants, siblings: Grants
 ) -> Decision | NoFit:
-    siblings = {} if whole_pod else question.subject.siblings
-    request, steps = prepare(to_request(asks, offers, question.free, siblings), choice.preparing)
+    request, steps = prepare(to_request(asks, offers, free, siblings), choice.preparing)
     placement = bind(request, choice.binding.binder.stage)
     if isinstance(placement, NoFit):
         return placement

@@ -1,7 +1,7 @@
 """Between the kubelet's advertised IDs and a strategy's candidates, in both directions."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from devplugin.model import Candidate, Demand, Grants, Placement, Request
@@ -51,6 +51,15 @@ def pod_asks(question: Question, offers: Offers, container: Asks) -> Asks:
                 ids = own.ids | _foreseen(question, offer, units, must).ids
             asks[resource] = Ask(max(units, len(must)), ids | must, must)
     return _on_offer(asks, offers)
+
+
+def narrowed(asks: Asks, plan: Mapping[str, Iterable[str]]) -> Asks:
+    """Each ask confined to the plan's IDs, where those are enough."""
+    within = {}
+    for resource, ask in asks.items():
+        ids = ask.ids.intersection(plan.get(resource, ()))
+        within[resource] = ask._replace(ids=ids | ask.must) if len(ids) >= ask.units else ask
+    return within
 
 
 def _foreseen(question: Question, offer: Offer, units: int, reused: frozenset[str]) -> Ask:

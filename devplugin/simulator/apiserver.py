@@ -1,4 +1,4 @@
-"""An API server on loopback that serves get, list and watch of one node's pods."""
+"""An API server on loopback that serves one node's pods, and takes Events."""
 
 import asyncio
 import contextlib
@@ -28,6 +28,7 @@ class ApiServer:
         """The answer to every new request, such as FORBIDDEN."""
         self.requests: list[str] = []
         """The verb of each request so far: "get", "list" or "watch"."""
+        self.posted_events: list[_Json] = []
         self._pods: dict[PodName, _Json] = {}
         self._events: list[bytes] = []
         self._oldest_version = 0
@@ -99,12 +100,12 @@ class ApiServer:
         with contextlib.suppress(OSError, EOFError):
             while True:
                 head = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1")
-                if length := re.search(r"(?im)^content-length: *(\d+)", head):
-                    await reader.readexactly(int(length[1]))
+                length = re.search(r"(?im)^content-length: *(\d+)", head)
+                sent = await reader.readexactly(int(length[1])) if length else b""
                 method, target, _ = head.split(" ", 2)
                 url = urlsplit(target)
                 query = dict(parse_qsl(url.query))
-                status, body = self._answer(method, url.path, query)
+                status, body = self._answer(method, url.path, query, sent)
                 if self.delay_seconds:
                     await asyncio.sleep(self.delay_seconds)
                 start = f"HTTP/1.1 {status.value} {status.phrase}\r\n"
@@ -117,9 +118,12 @@ class ApiServer:
                 await writer.drain()
 
     def _answer(
-        self, method: str, path: str, query: dict[str, str]
+        self, method: str, path: str, query: dict[str, str], sent: bytes
     ) -> tuple[HTTPStatus, bytes | None]:
         """The status and the body, which is None for a watch."""
+        if method == "POST" and path.endswith("/events") and not self.refusal:
+            self.posted_events.append(json.loads(sent))
+            return HTTPStatus.CREATED, sent
         one = _POD_PATH.fullmatch(path)
         if method != "GET" or not (one or path == "/api/v1/pods"):
             return _failure(HTTPStatus.FORBIDDEN)
@@ -169,7 +173,9 @@ def _manifest(pod: PodSpec, node_name: str) -> _Json:
 def _container(container: Container) -> _Json:
     limits = {resource: str(count) for resource, count in container.wants.items()}
     policy = {"restartPolicy": "Always"} if container.role is Role.SIDECAR else {}
-    return {"name": container.name, "resources": {"limits": limits}, **policy}
+    hcas = container.nccl_ib_hca
+    env = [] if hcas is None else [{"name": "NCCL_IB_HCA", "value": hcas}]
+    return {"name": container.name, "resources": {"limits": limits}, "env": env, **policy}
 
 
 def _status(status: HTTPStatus) -> _Json:

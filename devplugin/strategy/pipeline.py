@@ -36,6 +36,8 @@ class Step:
     resource: str
     stage: str
     candidates: tuple[str, ...]
+    skipped: bool = False
+    """A filter that would have left too few. The pod must get its devices all the same."""
 
 
 class Nonsense(Exception):
@@ -45,15 +47,19 @@ class Nonsense(Exception):
 def prepare(
     request: Request, strategies: Mapping[str, Sequence[Strategy]]
 ) -> tuple[Request, tuple[Step, ...]]:
-    """Applies to each resource the filters of all its strategies, then their sorters."""
+    """Applies to each resource its strategies: the last one's filters first, its sorters last."""
     position = {device: n for n, device in enumerate(request.machine.devices)}
     demands, steps = [], []
     for demand in request.demands:
         kept = sorted(demand.candidates, key=lambda c: (position[c.device.id], c.id))
-        for check in (f for strategy in strategies[demand.resource] for f in strategy.filters):
-            kept = [c for c in kept if c.must_include or check.stage.keep(c, request)]
+        for check in (f for each in reversed(strategies[demand.resource]) for f in each.filters):
+            passed = [c for c in kept if c.must_include or check.stage.keep(c, request)]
+            skipped = sum(c.free for c in passed) < demand.units
+            kept = kept if skipped else passed
             ids = tuple(c.id for c in kept)
-            steps.append(Step(resource=demand.resource, stage=check.name, candidates=ids))
+            steps.append(
+                Step(resource=demand.resource, stage=check.name, candidates=ids, skipped=skipped)
+            )
         keys: dict[str, list[object]] = {c.id: [] for c in kept}
         for sorter in (s for strategy in strategies[demand.resource] for s in strategy.sorters):
             for candidate in kept:

@@ -104,6 +104,33 @@ async def test_containers_of_one_pod_are_near_each_other_and_each_well_placed(or
         assert [n.quality(ids(got[name])).gpudirect_pairs for name in "ab"] == [1, 2]
 
 
+@either_order
+@pytest.mark.parametrize(("machine", "first"), [("dgx-1", (2, 2)), ("hgx-h100", (4, 0))])
+@in_loop
+async def test_no_container_is_left_with_pairs_that_span_containers(order, machine, first):
+    async with node(machine) as n:
+        both = container("a", Role.APP, *first), container("b", gpus=2, nics=2)
+        got = await n.kubelet.admit(pod("p", *both), order)
+        assert n.quality(ids(got["b"])).gpudirect_pairs == 2
+
+
+@in_loop
+async def test_without_a_spec_a_small_container_does_not_mislead_a_large_one():
+    async with node(api=False) as n:
+        both = container("a", gpus=1), container("b", gpus=4, nics=4)
+        got = await n.kubelet.admit(pod("p", *both), (NIC, GPU))
+        assert n.quality(ids(got["b"])).gpudirect_pairs >= 3
+
+
+@in_loop
+async def test_a_restarted_pod_does_not_see_its_predecessors_devices_as_held():
+    async with node() as n:
+        await n.admit(4, 4, name="db-0", uid="old")
+        await n.admit(2, 2)
+        n.kubelet.delete(PodName("default", "db-0"))
+        assert n.quality(await n.admit(4, 4, (NIC, GPU), name="db-0", uid="new")).numa_nodes == 1
+
+
 @in_loop
 async def test_a_small_container_leaves_the_pair_to_its_sibling():
     async with node("pcie-bridged") as n:

@@ -41,6 +41,12 @@ def test_selectors_keep_storage_nics_out(nics):
     assert left_out(nics).keys() == STORAGE
 
 
+def test_an_exclude_that_names_no_nic_is_a_warning():
+    assert offers("nics: {exclude: {name: mlx_54}}").warnings == (
+        "nics.exclude[0] matches no NIC on this node",
+    )
+
+
 def test_includes_add_up_and_excludes_win():
     assert left_out("{include: [rails, {name: mlx5_4}], exclude: {name: mlx5_0}}").keys() == {
         "mlx5_0",
@@ -48,10 +54,10 @@ def test_includes_add_up_and_excludes_win():
     }
 
 
-def test_a_rail_whose_link_is_down_is_still_a_rail_but_unhealthy():
+def test_a_rail_whose_link_is_down_is_still_a_rail():
     down = replace(HGX.nics[0].ports[0], state="DOWN", rate_gbps=10)
     made = offers("nics: {include: rails}", with_nic(HGX, "mlx5_0", ports=(down,)))
-    assert [e.healthy for e in made.resources["rdma/hca"].entries.values()] == [False] + [True] * 7
+    assert len(made.resources["rdma/hca"].entries) == 8
 
 
 def test_a_storage_nic_on_a_gpus_switch_is_no_rail():

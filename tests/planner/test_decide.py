@@ -58,10 +58,18 @@ def test_a_filter_never_drops_what_must_be_included():
     assert (made.answer, causes(made)) == (("GPU0", "GPU4"), [])
 
 
-def test_filters_that_leave_too_few_fall_back_to_topology():
-    config = "strategy: s\nstrategies: {s: {filters: [{name: min-rate, options: {gbps: 800}}]}}"
-    made = decision(config)
-    assert (made.plan[NIC], causes(made)) == (("mlx5_0", "mlx5_1"), [Cause.NO_FIT])
+def test_a_filter_that_would_leave_too_few_is_skipped_and_the_others_stay():
+    config = """
+    strategy: s
+    strategies:
+      s:
+        filters:
+        - {name: min-rate, options: {gbps: 800}}
+        - {name: numa-nodes, options: {nodes: [1]}}
+    """
+    made = decision(config, ask=NIC)
+    assert made.plan == {GPU: ("GPU4", "GPU5"), NIC: ("mlx5_5", "mlx5_6")}
+    assert causes(made) == [Cause.NO_FIT]
 
 
 def test_the_near_nic_filter_and_the_fastest_sorter():

@@ -10,6 +10,9 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from devplugin.cli import main
 from devplugin.daemon.main import Options, serve
 from devplugin.formats.builtin import MACHINES
 from devplugin.host.files import write_atomically
@@ -42,11 +45,16 @@ class Bench:
         got = await self.kubelet.admit(pod(name, container(gpus=gpus, nics=nics), **fields), order)
         return ids(got["main"])
 
+    async def command(self, *arguments):
+        """What an operator's command prints."""
+        arguments = [*arguments, "--state-dir", str(self.root / "state")]
+        return (await asyncio.to_thread(CliRunner().invoke, main, arguments)).output
+
     def quality(self, devices):
         return Quality.of(self.machine, devices)
 
     @contextlib.asynccontextmanager
-    async def serving(self, hardware=None, api=True):
+    async def serving(self, hardware=None, api=True, **options):
         """In this process, so that `caplog` sees its log."""
         options = Options(
             hardware=hardware or Snapshot(machine=self.machine, described=True),
@@ -55,6 +63,7 @@ class Bench:
             config=self.root / "config.yaml",
             kubeconfig=self.api.kubeconfig if api else None,
             node_name=self.api.node_name,
+            **options,
         )
         async with running(serve(options)) as task:
             yield task

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from devplugin.model.errors import printable
 
 
 def hanging(lead: str, text: str, width: int) -> Iterator[Text]:

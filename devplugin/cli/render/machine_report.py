@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from devplugin.cli.render.lines import counted, hanging, printable
+from devplugin.cli.render.lines import counted, hanging
 from devplugin.cli.render.matrix import matrix
 from devplugin.cli.render.tree import tree
 from devplugin.model import Machine
+from devplugin.model.errors import printable
 
 
 def show(machine: Machine, left_out: Mapping[str, str], warnings: Sequence[str]) -> None:

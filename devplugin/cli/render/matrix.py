@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from devplugin.cli.render.lines import hanging, printable
+from devplugin.cli.render.lines import hanging
 from devplugin.model import Device, Distance, Gpu, Machine
+from devplugin.model.errors import printable
 
 _KINDS = {  # each one's style and meaning
     "NV#": ("green", "that many NVLinks"),

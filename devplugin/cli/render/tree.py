@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from devplugin.cli.render.lines import printable
 from devplugin.model import Device, Distance, Gpu, LinkLayer, Machine, Nic, Port
+from devplugin.model.errors import printable
 from devplugin.model.machine import components
 
 _TIERS = {

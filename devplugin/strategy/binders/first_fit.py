@@ -1,4 +1,4 @@
-"""`first-fit`: no regard for the links. It is there to compare against, and as the last resort."""
+"""`first-fit`: no regard for the links. It is there to compare against."""
 
 from dataclasses import dataclass
 

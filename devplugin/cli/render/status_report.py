@@ -1,0 +1,91 @@
+"""`status`, for people."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from devplugin.cli.render.lines import hanging
+from devplugin.daemon.status import DeviceStatus, Status
+from devplugin.model.errors import printable
+from devplugin.planner.explanation import Explanation
+
+_DECISIONS_SHOWN = 10
+
+
+def show(status: Status) -> None:
+    console = Console(highlight=False)
+    for line in _summary(status, console.width):
+        console.print(line)
+    table = Table("DEVICE", "HEALTH", "HELD BY", box=None, pad_edge=False)
+    table.columns[2].overflow = "fold"
+    for device in status.devices:
+        held = ", ".join(device.holders) or "-"
+        table.add_row(Text(printable(device.name)), _health(device), Text(printable(held)))
+    console.print("", table, sep="\n")
+    for line in (*_reasons(status, console.width), *_decisions(status, console.width)):
+        console.print(line)
+
+
+def _summary(status: Status, width: int) -> Iterator[Text]:
+    if status.not_ready:
+        yield Text(f"Not ready: {status.not_ready}", "red")
+    else:
+        yield Text("Ready", "green")
+    for r in status.resources:
+        counts = f"{r.free} free, {r.healthy - r.free} held, {r.total - r.healthy} unhealthy"
+        yield from hanging(f"{r.name}: ", f"{counts}; strategy {r.strategy}", width)
+    if status.nvml:
+        yield Text(f"NVML: {status.nvml}")
+    if status.config_error:
+        yield from hanging("Config refused: ", status.config_error, width)
+    for warning in status.warnings:
+        yield from hanging("Warning: ", warning, width)
+
+
+def _health(device: DeviceStatus) -> Text:
+    if device.left_out:
+        return Text("not offered", "dim")
+    if device.condition is None:
+        return Text("healthy", "green")
+    state, style = ("degraded", "yellow") if device.healthy else ("unhealthy", "red")
+    return Text(f"{state} ({device.condition.reason})", style)
+
+
+def _reasons(status: Status, width: int) -> Iterator[Text]:
+    reasons = {
+        d.name: d.left_out or f"{d.condition.detail} (since {_when(d.condition.since)})"
+        if d.condition
+        else d.left_out
+        for d in status.devices
+    }
+    if any(reasons.values()):
+        yield Text()
+    for name, reason in reasons.items():
+        yield from hanging(f"{name}: ", reason or "", width)
+
+
+def _decisions(status: Status, width: int) -> Iterator[Text]:
+    if status.decisions:
+        yield Text("\nLatest decisions", "bold")
+    for decision in status.decisions[-_DECISIONS_SHOWN:]:
+        who = "/".join(filter(None, (decision.pod or "an unknown pod", decision.container)))
+        yield from hanging(f"{_when(decision.time or 0)} ", who, width)
+        for line in _decision(decision):
+            yield from hanging("  ", line, width)
+
+
+def _decision(decision: Explanation) -> Iterator[str]:
+    names = " ".join(name for names in decision.devices.values() for name in names)
+    proof = ", the best that was free" if decision.optimal else ""
+    yield f"{names}, by {decision.strategy}{proof}"
+    if decision.shortfall:
+        yield f"less than on an idle node: {'; '.join(decision.shortfall)}"
+    for fallback in decision.fallbacks:
+        yield f"fell back: {fallback.cause}: {fallback.detail}"
+
+
+def _when(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%SZ")

@@ -1,0 +1,90 @@
+"""Feeds `admission` from PodResources and the API server, and never waits long for either."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from devplugin.admission import Attribution, Holdings, Subject
+from devplugin.cluster import Pods
+from devplugin.config import Config
+from devplugin.kubelet import PodResources, Unavailable
+from devplugin.model import Grants, Listing, PodName, PodSpec
+from devplugin.planner import Cause, Fallback
+
+log = logging.getLogger(__name__)
+
+_LIST_SECONDS = 0.05
+_FETCH_SECONDS = 0.12
+# When both are slow the get gives way, for a third-party stage and then `topology` may follow.
+_WAITS_END_AFTER_SECONDS = 0.135
+_POLL_SECONDS = 5  # no call tells us that a pod has gone
+
+
+class Found(NamedTuple):
+    subject: Subject
+    fallbacks: tuple[Fallback, ...]
+    list_seconds: float = 0
+
+
+class Admissions:
+    def __init__(self, pod_resources: PodResources, pods: Pods | None) -> None:
+        self.holdings = Holdings()
+        self._pod_resources, self._pods = pod_resources, pods
+        self._specs: Mapping[PodName, PodSpec] = pods.specs if pods else {}
+        self._attribution = Attribution()
+        self._calls = 0
+
+    async def find(self, resource: str, size: int, config: Config) -> Found:
+        """The container being admitted. Never raises."""
+        self._calls += 1
+        self._attribution.pair(config.gpus.resource, config.nics.resource)
+        try:
+            return await self._find(resource, size)
+        except Exception as error:
+            log.exception("Cannot tell which container is being admitted")
+            self._attribution = Attribution()
+            fallback = Fallback(Cause.INTERNAL_ERROR, repr(error))
+            return Found(Subject(wants={resource: size}), (fallback,))
+
+    def record(self, subject: Subject, resource: str, ids: frozenset[str]) -> Grants:
+        """Notes an Allocate, and returns all that the container now holds."""
+        self._calls += 1
+        self.holdings.allocated(resource, ids, subject.pod)
+        return self._attribution.record(resource, ids, time.monotonic())
+
+    async def refresh(self) -> None:
+        calls = self._calls
+        with contextlib.suppress(Unavailable):
+            listing = await self._pod_resources.list(_LIST_SECONDS)
+            if calls == self._calls:  # otherwise we already know something newer
+                self._hold(listing)
+
+    async def poll(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self.refresh()
+
+    async def _find(self, resource: str, size: int) -> Found:
+        started, fallbacks, listing = time.monotonic(), [], None
+        try:
+            listing = await self._pod_resources.list(_LIST_SECONDS)
+        except Unavailable as error:
+            fallbacks.append(Fallback(Cause.NO_POD_RESOURCES, error.cause))
+        list_seconds = time.monotonic() - started
+        if self._pods and listing is not None:
+            missing = self._attribution.specs_to_fetch(listing, self._specs, resource, size)
+            seconds = min(_FETCH_SECONDS, _WAITS_END_AFTER_SECONDS - list_seconds)
+            await self._pods.fetch(missing, seconds)
+        subject = self._attribution.identify(listing, self._specs, resource, size, time.monotonic())
+        if listing is not None:
+            self._hold(listing)
+        if subject.spec is None:
+            cause = "the API server has none that fits" if self._pods else "no API server"
+            fallbacks.append(Fallback(Cause.NO_POD_SPEC, cause))
+        return Found(subject, tuple(fallbacks), list_seconds)
+
+    def _hold(self, listing: Listing) -> None:
+        self.holdings.update(listing, self._attribution.given(listing, self._specs), self._specs)

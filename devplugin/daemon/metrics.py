@@ -1,0 +1,150 @@
+"""Every metric, declared once. Their names and labels are public."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from devplugin.daemon.status import Status
+from devplugin.model import NvmlState
+from devplugin.planner import Cause, Outcome
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+_DEVICE = ("resource", "device", "name")
+
+
+class Counts:
+    """What has happened."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.fallbacks = self._counter("fallbacks", "Answers that fell back.", "cause")
+        self._placements = self._counter(
+            "placements",
+            "Containers placed. `quality` is `as_on_idle_node`, `worse` or `unknown`.",
+            "strategy",
+            "quality",
+        )
+        self._pairs = self._counter("gpudirect_pairs", "GPU-NIC pairs granted at PXB or nearer.")
+        self._possible_pairs = self._counter(
+            "gpudirect_pairs_possible", "Those that an idle node would have given."
+        )
+        self.call_seconds = self._histogram("call_seconds", "Time to answer the kubelet.", "call")
+        self.list_seconds = self._histogram(
+            "pod_resources_seconds", "The part of GetPreferredAllocation spent in PodResources."
+        )
+        for cause in Cause:
+            self.fallbacks.labels(cause)
+        for call in "GetPreferredAllocation", "Allocate":
+            self.call_seconds.labels(call)
+        for quality in "as_on_idle_node", "worse":
+            self._placements.labels("topology", quality)
+
+    def placed(self, outcome: Outcome) -> None:
+        pairs, ideal = outcome.quality.gpudirect_pairs, outcome.on_idle_node
+        quality = "worse" if outcome.shortfall else "as_on_idle_node" if ideal else "unknown"
+        self._placements.labels(outcome.strategy, quality).inc()
+        self._pairs.inc(pairs)
+        self._possible_pairs.inc(max(pairs, ideal.gpudirect_pairs) if ideal else pairs)
+
+    def add_gauges(self, status: Callable[[], Status], pod_names: bool) -> None:
+        self.registry.register(_Gauges(status, pod_names))
+        ProcessCollector(registry=self.registry)
+
+    def _counter(self, name: str, about: str, *labels: str) -> Counter:
+        return Counter(f"devplugin_{name}", about, labels, registry=self.registry)
+
+    def _histogram(self, name: str, about: str, *labels: str) -> Histogram:
+        return Histogram(
+            f"devplugin_{name}", about, labels, registry=self.registry, buckets=_SECONDS
+        )
+
+
+class _Gauges(Collector):
+    """What is so now. Read afresh at each scrape, so that no series outlives its subject."""
+
+    def __init__(self, status: Callable[[], Status], pod_names: bool) -> None:
+        self._status, self._pod_names = status, pod_names
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        offered = [((d.resource, d.id, d.name), d) for d in status.devices if d.resource]
+        yield _gauge(
+            "devices",
+            "Advertised IDs. `state` is `free`, `held` or `unhealthy`.",
+            ("resource", "state"),
+            {
+                (r.name, state): count
+                for r in status.resources
+                for state, count in (
+                    ("free", r.free),
+                    ("held", r.healthy - r.free),
+                    ("unhealthy", r.total - r.healthy),
+                )
+            },
+        )
+        yield _gauge(
+            "device_healthy",
+            "1 or 0. `reason` is empty unless the device is unhealthy or degraded.",
+            (*_DEVICE, "reason"),
+            {(*key, d.condition.reason if d.condition else ""): d.healthy for key, d in offered},
+        )
+        yield _gauge(
+            "device_condition_timestamp_seconds",
+            "Since when a device has been unhealthy or degraded.",
+            (*_DEVICE, "reason"),
+            {(*key, d.condition.reason): d.condition.since for key, d in offered if d.condition},
+        )
+        yield _gauge(
+            "device_holders",
+            "How many pods hold a device.",
+            _DEVICE,
+            {key: len(d.holders) for key, d in offered},
+        )
+        yield _gauge(
+            "device_held_by",
+            "1 for each pod that holds a device. Only with `--expose-pod-names`.",
+            (*_DEVICE, "namespace", "pod"),
+            {
+                (*key, *pod.partition("/")[::2]): 1
+                for key, d in offered
+                for pod in d.holders
+                if self._pod_names
+            },
+        )
+        yield _gauge(
+            "kubelet_watching",
+            "1 while the kubelet has a ListAndWatch stream open.",
+            ("resource",),
+            {(r.name,): r.watched for r in status.resources},
+        )
+        yield _gauge(
+            "nvml_state",
+            f"1 for the current one of {', '.join(f'`{state}`' for state in NvmlState)}.",
+            ("state",),
+            {(state,): state is status.nvml for state in NvmlState},
+        )
+        yield _gauge(
+            "config_ok",
+            "0 while the config is refused, and an earlier one is in force.",
+            (),
+            {(): status.config_error is None},
+        )
+
+
+def _gauge(
+    name: str, about: str, labels: tuple[str, ...], values: Mapping[tuple[str, ...], float]
+) -> Metric:
+    family = GaugeMetricFamily(f"devplugin_{name}", about, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family

@@ -1,0 +1,67 @@
+"""The plugin's state as one value, which `status` prints and the gauges are read from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from devplugin.admission import Holdings
+from devplugin.daemon.config_source import ConfigSource
+from devplugin.daemon.node import Node
+from devplugin.daemon.status import DeviceStatus, ResourceStatus, Status
+from devplugin.kubelet import Plugins
+
+
+@dataclass(frozen=True)
+class View:
+    node: Node
+    holdings: Holdings
+    plugins: Plugins
+    source: ConfigSource
+
+    def not_ready(self) -> str | None:
+        streaming = self.plugins.streaming
+        if not streaming:
+            return "there is no device to offer"
+        if unwatched := [resource for resource, live in streaming.items() if not live]:
+            return f"the kubelet is not watching {', '.join(unwatched)}"
+        return None
+
+    def status(self) -> Status:
+        return Status(
+            not_ready=self.not_ready(),
+            config_error=self.source.error,
+            nvml=None if self.node.snapshot.described else self.node.snapshot.nvml,
+            resources=list(self._resources(self.plugins.streaming)),
+            devices=list(self._devices()),
+            warnings=list(self.node.offers.warnings),
+        )
+
+    def _resources(self, streaming: Mapping[str, bool]) -> Iterator[ResourceStatus]:
+        for name, offer in self.node.offers.resources.items():
+            yield ResourceStatus(
+                name=name,
+                strategy=offer.strategy,
+                watched=streaming.get(name, False),
+                total=len(offer.entries),
+                healthy=sum(entry.healthy for entry in offer.entries.values()),
+                free=len(self.holdings.free(offer)),
+            )
+
+    def _devices(self) -> Iterator[DeviceStatus]:
+        offers = self.node.offers
+        resource_of = {
+            entry.device.id: name
+            for name, offer in offers.resources.items()
+            for entry in offer.entries.values()
+        }
+        holders = self.holdings.by_device()
+        for device in offers.machine.devices.values():
+            condition = offers.conditions.get(device.id)
+            yield DeviceStatus(
+                id=device.id,
+                name=device.name,
+                resource=resource_of.get(device.id),
+                left_out=offers.left_out.get(device.id),
+                healthy=condition is None or condition.healthy,
+                condition=condition,
+                holders=sorted({str(pod) for _, pod in holders.get(device.id, ())}),
+            )

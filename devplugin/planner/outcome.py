@@ -1,0 +1,101 @@
+"""What a container got and why, beside what an idle node would have given it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from devplugin.admission import Subject
+from devplugin.model import Grants
+from devplugin.model.quality import Quality
+from devplugin.offers import Offers
+from devplugin.planner.decide import Strategies, decide, runs_third_party_code
+from devplugin.planner.records import Decision, Fallback, Question
+
+# The criteria whose loss slows a job enough to tell its owner, and whether more is better.
+_NOTABLE = {
+    "nvlink_pairs": ("NVLink pairs", True),
+    "nvlinks": ("NVLinks", True),
+    "gpudirect_pairs": ("GPUDirect pairs", True),
+    "same_numa_pairs": ("GPU-NIC pairs on one NUMA node", True),
+    "numa_nodes": ("NUMA nodes", False),
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Outcome:
+    subject: Subject
+    holds: Grants
+    decisions: tuple[Decision, ...]
+    """One for each resource that the kubelet asked about. The first planned them all."""
+    offers: Offers
+    strategies: Strategies
+    quality: Quality
+    on_idle_node: Quality | None
+    """Unknown under a third-party strategy."""
+
+    @property
+    def strategy(self) -> str:
+        return self.decisions[0].strategy if self.decisions else "kubelet"
+
+    @property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        return tuple(dict.fromkeys(f for decision in self.decisions for f in decision.fallbacks))
+
+    @property
+    def names(self) -> Mapping[str, Sequence[str]]:
+        return self.offers.names(self.holds)
+
+    @property
+    def shortfall(self) -> list[str]:
+        """How it is worse than on an idle node; empty if it is not."""
+        if self.on_idle_node is None or self.quality.rank >= self.on_idle_node.rank:
+            return []
+        found = []
+        for field, (label, more_is_better) in _NOTABLE.items():
+            got, ideal = getattr(self.quality, field), getattr(self.on_idle_node, field)
+            if got != ideal and (got < ideal) == more_is_better:
+                found.append(f"{label}: {got}, against {ideal}")
+        return found
+
+
+class Assessor:
+    """Makes outcomes under one set of offers. Pods repeat their sizes, so it remembers a few."""
+
+    _MOST_REMEMBERED = 256
+
+    def __init__(self, offers: Offers, strategies: Strategies) -> None:
+        self.offers, self._strategies = offers, strategies
+        self._idle: dict[object, Quality | None] = {}
+
+    def outcome(self, subject: Subject, holds: Grants, decisions: Sequence[Decision]) -> Outcome:
+        wants = {r: len(holds[r]) for r in self.offers.resources if r in holds}
+        key = *wants.items(), subject.spec.strategy if subject.spec else None
+        if key not in self._idle:
+            if len(self._idle) >= self._MOST_REMEMBERED:
+                self._idle.clear()
+            self._idle[key] = self._on_idle_node(
+                Subject(wants=wants, pod_wants=wants, spec=subject.spec)
+            )
+        return Outcome(
+            subject=subject,
+            holds=holds,
+            decisions=tuple(decisions),
+            offers=self.offers,
+            strategies=self._strategies,
+            quality=self._quality(holds),
+            on_idle_node=self._idle[key],
+        )
+
+    def _on_idle_node(self, subject: Subject) -> Quality | None:
+        if not subject.wants:
+            return None
+        free = {name: frozenset(offer.entries) for name, offer in self.offers.resources.items()}
+        resource, size = next(iter(subject.wants.items()))
+        question = Question(
+            resource=resource, size=size, available=free[resource], subject=subject, free=free
+        )
+        if runs_third_party_code(question, self.offers, self._strategies):
+            return None
+        return self._quality(decide(question, self.offers, self._strategies).plan)
+
+    def _quality(self, ids: Mapping[str, Iterable[str]]) -> Quality:
+        return Quality.of(self.offers.machine, self.offers.devices(ids))
