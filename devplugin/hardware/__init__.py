@@ -1,6 +1,6 @@
 """What the node really has, from NVML, sysfs and verbs. The libraries load only in children."""
 
-from devplugin.hardware.child import Patience
-from devplugin.hardware.discovery import Roots, discover
+from devplugin.hardware.monitor import Monitor, discover
+from devplugin.hardware.settings import Patience, Roots
 
-__all__ = ["Patience", "Roots", "discover"]
+__all__ = ["Monitor", "Patience", "Roots", "discover"]

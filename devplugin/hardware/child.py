@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 from asyncio.subprocess import PIPE, Process
-from dataclasses import dataclass
 from typing import Self
 
 import msgspec
@@ -17,18 +17,8 @@ _REAP_S = 2
 _reports: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Patience:
-    """How long a child may be silent."""
-
-    start_s: float = 60
-    """Before its first report. Without persistence mode, NVML is slow to start."""
-    report_s: float = 15
-    """Between later reports."""
-
-
-class NoReport(Exception):
-    """The child is silent or gone. The message completes a sentence about it."""
+class ChildGone(Exception):
+    """The message completes a sentence about the child."""
 
 
 class Child:
@@ -53,26 +43,50 @@ class Child:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.kill()
+        try:
+            await self._reap()
+        except asyncio.CancelledError:
+            await self._reap()  # or its pipes would outlive the loop
+            raise
+
+    async def _reap(self) -> None:
         if isinstance(self._process, Process):
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
             # A process stuck inside a driver outlives even SIGKILL.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._process.communicate(), _REAP_S)
+                async with asyncio.timeout(_REAP_S):
+                    await self._process.communicate()
+
+    @property
+    def alive(self) -> bool:
+        return isinstance(self._process, Process) and self._process.returncode is None
+
+    def kill(self) -> None:
+        # Not `Process.kill`, which may reap the child behind the back of asyncio's watcher.
+        if isinstance(self._process, Process) and self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGKILL)
+
+    async def ended(self) -> None:
+        if isinstance(self._process, Process):
+            await self._process.wait()
 
     def send(self, request: Request) -> None:
         if isinstance(self._process, Process) and self._process.stdin:
             self._process.stdin.write(encode(request))
 
-    async def receive(self, within_s: float) -> Report:
+    async def receive(self, within_s: float) -> Report | None:
+        """None if it stays silent."""
         if isinstance(self._process, OSError):
-            raise NoReport(f"could not be started: {self._process.strerror}")
+            raise ChildGone(f"could not be started: {self._process.strerror}")
         assert self._process.stdout
         try:
             async with asyncio.timeout(within_s):
                 line = await self._process.stdout.readline()
                 if not line.endswith(b"\n"):
-                    raise NoReport(f"ended with status {await self._process.wait()}")
+                    raise ChildGone(f"ended with status {await self._process.wait()}")
+            return _reports.decode(line)
         except TimeoutError:
-            raise NoReport(f"gave no answer in {within_s:g} s") from None
-        return _reports.decode(line)
+            return None
+        except ValueError:
+            raise ChildGone("sent a report that cannot be read") from None

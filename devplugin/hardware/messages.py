@@ -7,19 +7,15 @@ from enum import Enum
 
 import msgspec
 
-from devplugin.model import Port
+from devplugin.model import Port, Vitals
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class ScanGpus(Message, frozen=True):
-    """Answered by `Unavailable`, or by `GpuCount` and then a reading or failure for each GPU."""
-
-
 class FindPeers(Message, frozen=True):
-    """Answered by `Peers` or `GpuFailure`."""
+    """Answered by `Peers`."""
 
     index: int
     among: tuple[int, ...]
@@ -34,7 +30,13 @@ class Unavailable(Message, frozen=True):
 
 
 class GpuCount(Message, frozen=True):
+    """Repeated at each poll, as a sign of life."""
+
     count: int
+
+
+class Outdated(Message, frozen=True):
+    """The GPUs are no longer those that this child started with."""
 
 
 class FarEnd(Enum):
@@ -51,21 +53,39 @@ class Link(msgspec.Struct, frozen=True):
     pci_address: str | None
 
 
-class GpuReading(Message, frozen=True):
-    index: int
+class Identity(msgspec.Struct, frozen=True):
     uuid: str
     pci_address: str | None
     minor: int | None
     product: str | None
     memory_mib: int | None
+
+
+class GpuReading(Message, frozen=True):
+    index: int
+    identity: Identity
     links: tuple[Link, ...]
-    link_errors: tuple[str, ...]
-    """One for each link whose state could not be read."""
+    link_errors: frozenset[str]
+    """Why the state of some links could not be read."""
+    event_error: str | None
+    """Why its events could not be subscribed to."""
+    vitals: Vitals
 
 
 class GpuFailure(Message, frozen=True):
     index: int
     reason: str
+    lost: bool = False
+
+
+class XidEvent(Message, frozen=True):
+    uuid: str | None
+    number: int
+
+
+class EventsFail(Message, frozen=True):
+    reason: str | None
+    """None when they work again."""
 
 
 class Peers(Message, frozen=True):
@@ -82,8 +102,18 @@ class VerbsDevices(Message, frozen=True):
     """Why each of the others did not."""
 
 
-Request = ScanGpus | FindPeers | ScanVerbs
-Report = Unavailable | GpuCount | GpuReading | GpuFailure | Peers | VerbsDevices
+Request = FindPeers | ScanVerbs
+Report = (
+    Unavailable
+    | GpuCount
+    | GpuReading
+    | GpuFailure
+    | Peers
+    | VerbsDevices
+    | Outdated
+    | XidEvent
+    | EventsFail
+)
 
 
 def encode(message: Message) -> bytes:

@@ -18,7 +18,7 @@ class Wiring:
         self._switched = Counter[int]()
         self._untraced = Counter[int]()
         self._peers: Mapping[int, frozenset[int]] = {}
-        index_at = {gpu.pci_address: gpu.index for gpu in readings if gpu.pci_address}
+        index_at = {at: gpu.index for gpu in readings if (at := gpu.identity.pci_address)}
         for gpu in readings:
             for link in gpu.links:
                 far_end = _far_end(link, tree)

@@ -1,79 +1,105 @@
-"""Asks the NVML child about the GPUs, and outwaits none of them."""
+"""What one NVML child has said so far, and what its silences mean. GPUs go by their index."""
 
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Collection
+from time import monotonic
 
-from devplugin.hardware.child import Child, NoReport, Patience
 from devplugin.hardware.messages import (
+    EventsFail,
     FindPeers,
     GpuCount,
     GpuFailure,
     GpuReading,
     Peers,
-    ScanGpus,
-    Unavailable,
+    Report,
 )
-
-R = TypeVar("R", GpuReading, Peers)
 
 
 class Session:
-    def __init__(self, child: Child, patience: Patience) -> None:
-        self._child, self._patience = child, patience
+    def __init__(self, call_s: float, straggler_s: float) -> None:
+        self._call_s, self._straggler_s = call_s, straggler_s
+        self.started = monotonic()
+        self.count = 0
+        self.readings: dict[int, GpuReading] = {}
+        """The latest of each GPU, however old."""
+        self.peers: dict[int, frozenset[int]] = {}
+        self.event_error: str | None = None
+        self._failures: dict[int, GpuFailure] = {}
+        self._asked: dict[int, object] = {}
+        self._unanswered: set[int] = set()
+        self._complete = False
+        self._last_answer = self._last_newcomer = self.started
+        # A GPU's silence is timed by a clock that runs only while NVML answers for others.
+        # By the wall clock, a stall of all would look like the fault of the first to fall silent.
+        self._clock = 0.0
+        self._heard_at: dict[int, float] = {}
+        self._read_at: dict[int, float] = {}
 
-    async def scan(self, warnings: list[str]) -> list[GpuReading]:
-        """The GPUs that answer, by index."""
-        self._child.send(ScanGpus())
-        try:
-            report = await self._child.receive(self._patience.start_s)
-        except NoReport as silence:
-            report = Unavailable(f"the NVML process {silence}")
-        if isinstance(report, Unavailable):
-            warnings.append(f"No GPUs were found: {report.reason}.")
-            return []
-        assert isinstance(report, GpuCount)
-        if not report.count:
-            warnings.append("No GPUs were found: NVML lists none.")
-        readings, failures = await self._collect(GpuReading, range(report.count))
-        by_uuid: dict[str, GpuReading] = {}
-        for index, reading in sorted(readings.items()):
-            if (first := by_uuid.setdefault(reading.uuid, reading)) is not reading:
-                failures[index] = f"it has the same UUID as GPU{first.index}"
-        warnings += (f"GPU{index} is left out: {why}." for index, why in sorted(failures.items()))
-        return list(by_uuid.values())
+    def hear(self, report: Report) -> None:
+        match report:
+            case GpuCount(count):
+                if not self.count:
+                    self._last_answer = monotonic()
+                elif count == 1:  # with no sibling, only this shows that NVML itself is alive
+                    self._tick()
+                self.count = count
+            case GpuReading(index):
+                if index not in self.readings:
+                    self._last_newcomer = monotonic()
+                self._heard_at[index] = self._read_at[index] = self._tick()
+                self.readings[index] = report
+                self._failures.pop(index, None)
+            case GpuFailure(index):
+                self._heard_at[index] = self._tick()
+                if index not in self._failures or not self._failures[index].lost:
+                    self._failures[index] = report
+            case Peers(index, peers):
+                self.peers[index] = peers
+                self._unanswered.discard(index)
+            case EventsFail(reason):
+                self.event_error = reason
 
-    async def peers(self, indexes: Collection[int]) -> dict[int, frozenset[int]]:
-        """Which of these GPUs reach which over NVLink, for those that say.
+    def _tick(self) -> float:
+        now = monotonic()
+        self._clock += min(now - self._last_answer, self._call_s / 2)
+        self._last_answer = now
+        return self._clock
 
-        The call touches two GPUs, so it is kept out of the scan, where a sick peer would hang it.
-        """
-        for index in indexes:
-            self._child.send(FindPeers(index, tuple(i for i in indexes if i != index)))
-        answers, _ = await self._collect(Peers, indexes)
-        return {index: answer.peers for index, answer in answers.items()}
+    def stalled(self) -> bool:
+        return monotonic() - self._last_answer > self._call_s
 
-    async def _collect(
-        self, kind: type[R], indexes: Collection[int]
-    ) -> tuple[dict[int, R], dict[int, str]]:
-        """An answer, or the reason for having none, from each GPU."""
-        answers: dict[int, R] = {}
-        failures: dict[int, str] = {}
-        while waiting := set(indexes) - answers.keys() - failures.keys():
-            try:
-                report = await self._child.receive(self._patience.report_s)
-            except NoReport as silence:
-                failures |= dict.fromkeys(waiting, f"the NVML process {silence}")
-                break
-            if isinstance(report, kind) and report.index in waiting:
-                answers[report.index] = report
-            elif isinstance(report, GpuFailure) and report.index in waiting:
-                failures[report.index] = report.reason
-        return answers, failures
+    def roll_called(self) -> bool:
+        """Every GPU has answered, or has had its time."""
+        if self.readings and monotonic() - self._last_newcomer > self._straggler_s:
+            self._complete = True
+        return self._complete or 0 < self.count == len(self._heard_at) or self._overdue(0)
 
+    def complete(self) -> bool:
+        """Nothing more is worth waiting for. Once true, it stays so."""
+        if self.roll_called() and not self._unanswered:
+            self._complete = True
+        return self._complete
 
-@asynccontextmanager
-async def session(driver_root: Path, patience: Patience) -> AsyncIterator[Session]:
-    async with Child("devplugin.hardware.nvml_child", str(driver_root)) as child:
-        yield Session(child, patience)
+    def _overdue(self, since: float) -> bool:
+        return self._clock - since > self._call_s
+
+    def troubles(self) -> dict[int, GpuFailure]:
+        """A GPU that has been read is forgiven a passing failure, unless it is lost."""
+        troubles = {}
+        for index in range(self.count):
+            failure = self._failures.get(index)
+            unread = index not in self._read_at or self._overdue(self._read_at[index])
+            if unread or (failure and failure.lost):
+                troubles[index] = failure or GpuFailure(index, "NVML gives no answer about it")
+        return troubles
+
+    def all_troubled(self) -> bool:
+        return self.complete() and len(self.troubles()) == self.count
+
+    def questions(self, in_doubt: Collection[int]) -> list[FindPeers]:
+        """For the GPUs whose peers may have changed since they were asked; one at a time each."""
+        well = sorted(set(in_doubt) - self.troubles().keys())
+        state = [(i, self.readings[i].links, self.readings[i].vitals.fabric_ready) for i in well]
+        due = [i for i in well if i not in self._unanswered and self._asked.get(i) != state]
+        self._asked |= dict.fromkeys(due, state)
+        self._unanswered.update(due)
+        return [FindPeers(index, tuple(i for i in well if i != index)) for index in due]

@@ -1,159 +1,176 @@
-"""The only process that calls NVML. Each GPU has one thread, so a hang stops that GPU alone."""
+"""The only process that calls NVML. Each GPU has one thread, so a hang stops that GPU alone.
+
+In one such process an index always means the same GPU. When that ends, it reports `Outdated`.
+"""
 
 import ctypes
 import os
-import platform
-from collections import defaultdict
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pynvml
 
+from devplugin.hardware import driver, nvml_calls
 from devplugin.hardware.messages import (
-    FarEnd,
+    EventsFail,
     FindPeers,
     GpuCount,
     GpuFailure,
     GpuReading,
+    Identity,
     Link,
+    Outdated,
     Peers,
-    Report,
-    ScanGpus,
     Unavailable,
+    XidEvent,
 )
 from devplugin.hardware.parent import Parent
-from devplugin.model.pci import pci_address
 
-_LIBRARY = "libnvidia-ml.so.1"
-_MULTIARCH = f"lib/{platform.machine()}-linux-gnu"
-_LIBRARY_DIRS = ("usr/lib64", f"usr/{_MULTIARCH}", "lib64", _MULTIARCH, "usr/lib")
-_MAX_SYMLINKS = 8
-
-_GPU_IS_SICK = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_NO_SUCH_LINK = (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_SUPPORTED)
-_HIDDEN_ADDRESS = "ffff:ff:ff.0"  # the domain is four or eight Fs
-_FAR_ENDS = {
-    pynvml.NVML_NVLINK_DEVICE_TYPE_GPU: FarEnd.GPU,
-    pynvml.NVML_NVLINK_DEVICE_TYPE_IBMNPU: FarEnd.CPU,
-    pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH: FarEnd.SWITCH,
-}
+_WANTED_EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
+_EVENT_WAIT_MS = 1000
 
 
-class Server:
-    def __init__(self, parent: Parent, driver_root: Path) -> None:
-        self._parent, self._driver_root = parent, driver_root
-        self._threads = defaultdict[int, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))
+class Events:
+    def __init__(self, parent: Parent, poll_s: float) -> None:
+        self._parent, self._poll_s = parent, poll_s
+        self._set: object = None
+        self._lock = threading.Lock()
+        self._gpus: dict[int | None, tuple[str, threading.Event]] = {}
 
-    def run(self) -> None:
-        for request in self._parent.requests():
-            match request:
-                case ScanGpus():
-                    self._scan()
-                case FindPeers(index, among):
-                    self._on_gpu(index, partial(_find_peers, index, among))
+    def register(self, handle: Any, uuid: str, poll_now: threading.Event) -> None:
+        # One unsupported bit in the mask, and nothing is registered.
+        mask = pynvml.nvmlDeviceGetSupportedEventTypes(handle) & _WANTED_EVENTS
+        if not mask & pynvml.nvmlEventTypeXidCriticalError:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        with self._lock:
+            if self._set is None:
+                self._set = pynvml.nvmlEventSetCreate()
+                _in_thread(self._listen)
+        self._gpus[_pointer(handle)] = uuid, poll_now
+        pynvml.nvmlDeviceRegisterEvents(handle, mask, self._set)
 
-    def _scan(self) -> None:
-        try:
-            _preload(self._driver_root)
-            pynvml.nvmlInit()
-            count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError_LibraryNotFound:
-            where = f"under the driver root {self._driver_root} nor on the library path"
-            self._parent.send(Unavailable(f"{_LIBRARY} is neither {where}; check --driver-root"))
-        except (pynvml.NVMLError, OSError) as error:
-            self._parent.send(Unavailable(f"NVML did not start ({error})"))
-        else:
-            self._parent.send(GpuCount(count))
-            for index in range(count):
-                self._on_gpu(index, partial(_read_gpu, index))
-
-    def _on_gpu(self, index: int, job: Callable[[], Report]) -> None:
-        def report() -> None:
+    def _listen(self) -> None:
+        said = None
+        while True:
+            trouble = None
             try:
-                self._parent.send(job())
-            except Exception as error:  # the executor would swallow it, and look like a hang
-                self._parent.send(GpuFailure(index, f"NVML failed on it ({error})"))
+                self._pass_on(pynvml.nvmlEventSetWait_v2(self._set, _EVENT_WAIT_MS))
+            except pynvml.NVMLError_Timeout:
+                pass
+            except pynvml.NVMLError as error:
+                trouble = str(error)
+            if trouble != said:
+                self._parent.send(EventsFail(said := trouble))
+            if trouble:
+                time.sleep(self._poll_s)  # a wait that fails does so at once
 
-        self._threads[index].submit(report)
-
-
-def _preload(root: Path) -> None:
-    """pynvml loads the library by name, and so gets the one that is loaded already."""
-    for directory in _LIBRARY_DIRS:
-        path = root / directory / _LIBRARY
-        for _ in range(_MAX_SYMLINKS):
-            if path.is_symlink():  # Debian's are absolute, and mean the host's root
-                target = path.readlink()
-                path = root / target.relative_to("/") if target.root else path.parent / target
-        if path.is_file():
-            ctypes.CDLL(str(path.absolute()))
-            return
+    def _pass_on(self, event: Any) -> None:
+        gpu = self._gpus.get(_pointer(event.device))
+        if event.eventType & pynvml.nvmlEventTypeXidCriticalError:
+            self._parent.send(XidEvent(gpu[0] if gpu else None, event.eventData))
+        for _, poll_now in [gpu] if gpu else list(self._gpus.values()):
+            poll_now.set()
 
 
-def _read_gpu(index: int) -> GpuReading:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    links, link_errors = _read_links(handle)
-    return GpuReading(
-        index=index,
-        uuid=pynvml.nvmlDeviceGetUUID(handle),
-        pci_address=_address(_optional(pynvml.nvmlDeviceGetPciInfo, handle)),
-        minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
-        product=_optional(pynvml.nvmlDeviceGetName, handle),
-        memory_mib=memory.total >> 20 if memory else None,
-        links=tuple(links),
-        link_errors=tuple(link_errors),
-    )
+class Poller:
+    def __init__(self, index: int, events: Events) -> None:
+        self._index, self._events = index, events
+        self._poll_now = threading.Event()
+        self._identity: Identity | None = None
+        self._registered = False
+        self._links: dict[int, Link] = {}
 
+    def run(self, parent: Parent, poll_s: float) -> None:
+        while True:
+            self._poll_now.clear()
+            try:
+                parent.send(self._poll())
+            except Exception as error:  # a dead thread would look like a hang
+                lost = isinstance(error, pynvml.NVMLError_GpuIsLost)
+                parent.send(GpuFailure(self._index, f"NVML failed on it ({error})", lost))
+            time.sleep(poll_s / 10)  # even in a storm of events
+            self._poll_now.wait(poll_s * 0.9)
 
-def _read_links(handle: object) -> tuple[list[Link], list[str]]:
-    links, errors = [], []
-    for number in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        try:
-            active = pynvml.nvmlDeviceGetNvLinkState(handle, number)
-        except pynvml.NVMLError as error:
-            if error.value in _GPU_IS_SICK:
-                raise
-            if error.value not in _NO_SUCH_LINK:
-                errors.append(str(error))
-            continue
-        if active:
-            kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, number)
-            remote = _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, number)
-            links.append(Link(_FAR_ENDS.get(kind, FarEnd.UNKNOWN), _address(remote)))
-    return links, errors
+    def _poll(self) -> GpuReading | Outdated:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        self._identity = self._identity or nvml_calls.identity(handle, uuid)
+        if uuid != self._identity.uuid:
+            return Outdated()
+        event_error = self._register(handle, uuid)
+        active, link_errors = nvml_calls.active_links(handle)
+        if active != list(self._links):
+            self._links = {number: nvml_calls.link(handle, number) for number in active}
+        return GpuReading(
+            index=self._index,
+            identity=self._identity,
+            links=tuple(self._links.values()),
+            link_errors=frozenset(link_errors),
+            event_error=event_error,
+            vitals=nvml_calls.vitals(handle, len(active)),
+        )
 
-
-def _find_peers(index: int, among: tuple[int, ...]) -> Peers:
-    handle = pynvml.nvmlDeviceGetHandleByIndex
-
-    def reaches(other: int) -> bool:
-        nvlink = pynvml.NVML_P2P_CAPS_INDEX_NVLINK
-        status = pynvml.nvmlDeviceGetP2PStatus(handle(index), handle(other), nvlink)
-        return bool(status == pynvml.NVML_P2P_STATUS_OK)
-
-    return Peers(index, frozenset(filter(reaches, among)))
-
-
-def _optional(call: Callable[..., Any], *arguments: object) -> Any:
-    """None for what this GPU or driver does not tell."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _GPU_IS_SICK:
-            raise
+    def _register(self, handle: object, uuid: str) -> str | None:
+        if not self._registered:
+            try:
+                self._events.register(handle, uuid, self._poll_now)
+            except pynvml.NVMLError as error:
+                return str(error)
+            self._registered = True
         return None
 
 
-def _address(pci_info: Any) -> str | None:
-    address = pci_address(pci_info.busId) if pci_info else None
-    return None if address and address.endswith(_HIDDEN_ADDRESS) else address
+def _watch(parent: Parent, driver_root: Path, poll_s: float) -> None:
+    try:
+        if library := driver.find_library(driver_root):
+            ctypes.CDLL(str(library.absolute()))  # pynvml loads by name, and so gets this one
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError_LibraryNotFound:
+        where = f"under the driver root {driver_root} nor on the library path"
+        return parent.send(Unavailable(f"{driver.LIBRARY} is neither {where}; check --driver-root"))
+    except (pynvml.NVMLError, OSError) as error:
+        return parent.send(Unavailable(f"NVML did not start ({error})"))
+    if not count:
+        return parent.send(Unavailable("NVML lists none"))
+
+    parent.send(GpuCount(count))
+    events = Events(parent, poll_s)
+    for index in range(count):
+        _in_thread(Poller(index, events).run, parent, poll_s)
+    while _still_counts(count):
+        parent.send(GpuCount(count))
+        time.sleep(poll_s)
+    return parent.send(Outdated())
+
+
+def _still_counts(count: int) -> bool:
+    try:
+        return bool(pynvml.nvmlDeviceGetCount() == count)
+    except pynvml.NVMLError:
+        return False
+
+
+def _find_peers(parent: Parent, request: FindPeers) -> None:
+    """Touches two GPUs, so it is kept off their own threads, where a sick peer would hang it."""
+    peers = (other for other in request.among if nvml_calls.reaches(request.index, other))
+    parent.send(Peers(request.index, frozenset(peers)))
+
+
+def _pointer(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _in_thread(job: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=job, args=arguments, daemon=True).start()
 
 
 if __name__ == "__main__":
     parent = Parent()
-    Server(parent, Path(parent.arguments[0])).run()
-    os._exit(0)  # an orderly exit would wait for threads that hang
+    _in_thread(_watch, parent, Path(parent.arguments[0]), float(parent.arguments[1]))
+    for request in parent.requests():
+        _in_thread(_find_peers, parent, request)
+    os._exit(0)  # an orderly exit would run the library's destructors under threads that hang

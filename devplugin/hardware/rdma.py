@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from devplugin.hardware.pci_tree import PciTree, function_of
+from devplugin.hardware.settings import Roots
 from devplugin.hardware.sysfs import attribute, entries, target
 from devplugin.model import LinkLayer, Nic, Port
 
@@ -29,7 +30,26 @@ class _Found:
     """None unless it is a device of the PCI function itself."""
 
 
-def scan(tree: PciTree, dev: Path, warnings: list[str]) -> list[Nic]:
+class VpdCache:
+    """Reading a VPD can take seconds, so each function's is read once while it is plugged in."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[str, tuple[int, bool | None]] = {}
+
+    def manages_nvswitches(self, function: Path) -> bool | None:
+        try:
+            inode = function.stat().st_ino
+        except OSError:
+            return False
+        if function.name not in self._verdicts or self._verdicts[function.name][0] != inode:
+            self._verdicts[function.name] = inode, _manages_nvswitches(function)
+        return self._verdicts[function.name][1]
+
+    def barred(self) -> frozenset[str]:
+        return frozenset(address for address, (_, manages) in self._verdicts.items() if manages)
+
+
+def scan(tree: PciTree, dev: Path, warnings: list[str], vpd: VpdCache) -> list[Nic]:
     nodes = _device_nodes(tree.sysfs)
     found = [
         _read(path, tree, nodes.get(path.name, []), dev)
@@ -44,7 +64,7 @@ def scan(tree: PciTree, dev: Path, warnings: list[str]) -> list[Nic]:
         if not nic.uverbs and (function in with_verbs or "smi" in nic.name):
             continue  # an SMI device: only for subnet management, beside a real NIC
         if function and nic.vendor == _MELLANOX:
-            manages = _manages_nvswitches(function)
+            manages = vpd.manages_nvswitches(function)
             if manages:
                 continue
             if manages is None and LinkLayer.INFINIBAND in nic.link_layers:
@@ -59,7 +79,7 @@ def scan(tree: PciTree, dev: Path, warnings: list[str]) -> list[Nic]:
         "There is no uverbs device for {}, so pods cannot use verbs there; load the ib_uverbs "
         "kernel module.": [nic.name for nic in nics.values() if not nic.uverbs],
         "The uverbs node of {} is missing from the device root; check --dev-root.": [
-            nic.name for nic in nics.values() if nic.uverbs and not _exists(dev, nic.uverbs)
+            nic.name for nic in nics.values() if nic.uverbs and not node_exists(dev, nic.uverbs)
         ],
     }
     warnings += (text.format(", ".join(names)) for text, names in troubles.items() if names)
@@ -76,6 +96,36 @@ def without_representors(nic: Nic) -> Nic:
     return replace(nic, ports=nic.ports[:1]) if switchdev else nic
 
 
+def with_fresh_ports(nic: Nic, sysfs: Path) -> Nic:
+    directory = f"{sysfs}/class/infiniband/{nic.name}/ports"
+    return replace(nic, ports=tuple(_port(directory, port.number) for port in nic.ports))
+
+
+def hidden(nic: Nic, roots: Roots) -> Nic | None:
+    """An unlisted NIC with its present nodes, if its function is still bound to its driver."""
+    if not nic.pci_address:
+        return None
+    function = roots.sysfs / "bus/pci/devices" / nic.pci_address
+    try:
+        if (function / "driver").readlink().name != nic.driver:
+            return None
+    except OSError:
+        return None
+    verbs, mad = entries(function / "infiniband_verbs"), entries(function / "infiniband_mad")
+    if len(verbs) != 1:  # with several, the function has other devices, and any may be theirs
+        return nic
+    return _with_nodes(nic, [path.name for path in (*verbs, *mad)], roots.dev)
+
+
+def _with_nodes(nic: Nic, nodes: list[str], dev: Path) -> Nic:
+    return replace(
+        nic,
+        uverbs=next((node for node in nodes if node.startswith("uverbs")), None),
+        umad=tuple(node for node in nodes if node.startswith("umad") and node_exists(dev, node)),
+        issm=tuple(node for node in nodes if node.startswith("issm") and node_exists(dev, node)),
+    )
+
+
 def _device_nodes(sysfs: Path) -> dict[str, list[str]]:
     """By RDMA device. The digit in `uverbs3` says nothing about the one in `mlx5_3`."""
     nodes: dict[str, list[str]] = {}
@@ -85,7 +135,7 @@ def _device_nodes(sysfs: Path) -> dict[str, list[str]]:
     return nodes
 
 
-def _exists(dev: Path, node: str) -> bool:
+def node_exists(dev: Path, node: str) -> bool:
     return os.access(dev / "infiniband" / node, os.F_OK)
 
 
@@ -100,12 +150,10 @@ def _read(path: Path, tree: PciTree, nodes: list[str], dev: Path) -> _Found:
         name=path.name,
         pci_bridges=place.bridges,
         numa_node=place.numa_node,
-        ports=tuple(map(_port, ports)),
+        ports=tuple(_port(port.parent, int(port.name)) for port in ports),
         netdevs=(parent,) if parent else _netdevs(path, ports, tree.sysfs),
-        uverbs=next((node for node in nodes if node.startswith("uverbs")), None),
-        umad=tuple(node for node in nodes if node.startswith("umad") and _exists(dev, node)),
-        issm=tuple(node for node in nodes if node.startswith("issm") and _exists(dev, node)),
     )
+    nic = _with_nodes(nic, nodes, dev)
     if parent or not function:
         return _Found(nic=nic, function=None)
     driver = target(function / "driver")
@@ -128,16 +176,18 @@ def _below(netdev: Path) -> Path | None:
     return target(netdev / "device")
 
 
-def _port(path: Path) -> Port:
-    def named(name: str) -> str:  # `4: ACTIVE`
-        return attribute(path / name).rpartition(":")[2].strip() or "UNKNOWN"
+def _port(ports: Path | str, number: int) -> Port:
+    path = f"{ports}/{number}"
 
-    rate = re.match(r"\d+(\.\d+)?", attribute(path / "rate"))  # `400 Gb/sec (4X NDR)`
+    def named(name: str) -> str:  # `4: ACTIVE`
+        return attribute(f"{path}/{name}").rpartition(":")[2].strip() or "UNKNOWN"
+
+    rate = re.match(r"\d+(\.\d+)?", attribute(f"{path}/rate"))  # `400 Gb/sec (4X NDR)`
     return Port(
-        number=int(path.name),
+        number=number,
         state=named("state"),
         physical_state=named("phys_state"),
-        link_layer=_LINK_LAYERS.get(attribute(path / "link_layer").lower()),
+        link_layer=_LINK_LAYERS.get(attribute(f"{path}/link_layer").lower()),
         rate_gbps=float(rate[0]) if rate else 0,
     )
 

@@ -4,13 +4,31 @@ import os
 import re
 from pathlib import Path
 
+_PAGE = 4096  # the most that an attribute holds
 
-def attribute(path: Path) -> str:
-    """Empty if it cannot be read."""
+
+def attribute(path: Path | str) -> str:
+    """Empty if it cannot be read. Plain system calls: `read_text` costs several times as much."""
     try:
-        return path.read_text(errors="replace").strip()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, _PAGE).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
+
+
+def inodes(directory: Path | str) -> dict[str, int]:
+    try:
+        with os.scandir(directory) as found:
+            return {entry.name: entry.inode() for entry in found}
+    except OSError:
+        return {}
+
+
+def names(directory: Path | str) -> set[str]:
+    return set(inodes(directory))
 
 
 def entries(directory: Path) -> list[Path]:

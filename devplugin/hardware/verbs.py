@@ -4,8 +4,9 @@ import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
-from devplugin.hardware.child import Child, NoReport, Patience
+from devplugin.hardware.child import Child, ChildGone
 from devplugin.hardware.messages import ScanVerbs, Unavailable, VerbsDevices
+from devplugin.hardware.settings import Patience
 from devplugin.model import Nic
 
 
@@ -14,18 +15,16 @@ def usable(dev: Path) -> bool:
     return dev == Path("/dev") and importlib.util.find_spec("pyverbs") is not None
 
 
-async def check(nics: list[Nic], patience: Patience, warnings: list[str]) -> list[Nic]:
+async def ask(patience: Patience) -> VerbsDevices | Unavailable:
     async with Child("devplugin.hardware.verbs_child") as child:
         child.send(ScanVerbs())
         try:
-            report = await child.receive(patience.report_s)
-        except NoReport as silence:
-            report = Unavailable(f"the verbs process {silence}")
-    if isinstance(report, Unavailable):
-        warnings.append(f"NICs are known from sysfs alone: {report.reason}.")
-        return nics
-    assert isinstance(report, VerbsDevices)
-    return merge(nics, report, warnings)
+            report = await child.receive(patience.start_s)
+        except ChildGone as end:
+            return Unavailable(f"the verbs process {end}")
+    if isinstance(report, VerbsDevices | Unavailable):
+        return report
+    return Unavailable(f"the verbs process gave no answer in {patience.start_s:g} s")
 
 
 def merge(nics: list[Nic], seen: VerbsDevices, warnings: list[str]) -> list[Nic]:

@@ -92,11 +92,11 @@ def test_a_gpu_that_fails_or_hangs_costs_only_itself(node):
     node.fail(5, standin.GPU_IS_LOST, "nvmlDeviceGetNvLinkState")
     node.set_nvml({"7.uuid": node.nvml["6.uuid"]})
     node.set_links("type", standin.TO_UNKNOWN)  # a link to a lost GPU is not one to a switch
-    snapshot = found(node, report_s=1.5)
+    snapshot = found(node, call_s=0.7, poll_s=0.05)
     assert links(snapshot.machine) == links(node.machine, without={0, 3, 5, 7})
     assert snapshot.warnings == (
         "GPU0 is left out: NVML failed on it (Unknown Error).",
-        "GPU3 is left out: the NVML process gave no answer in 1.5 s.",
+        "GPU3 is left out: NVML gives no answer about it.",
         "GPU5 is left out: NVML failed on it (GPU is lost).",
         "GPU7 is left out: it has the same UUID as GPU6.",
     )
@@ -170,15 +170,13 @@ def test_only_numa_nodes_with_cpus_are_reported(node):
 
 PARENT = """
 import asyncio, pathlib, sys
-from devplugin.hardware import Patience, nvml
+from devplugin.hardware import Monitor, Patience, Roots
 
-async def main():
-    async with nvml.session(pathlib.Path(sys.argv[1]), Patience(report_s=0)) as session:
-        await session.scan([])
-        print(sorted({"pynvml", "pyverbs"} & set(sys.modules)), flush=True)
-        await asyncio.Event().wait()
+def publish(snapshot):
+    print(sorted({"pynvml", "pyverbs"} & set(sys.modules)), flush=True)
 
-asyncio.run(main())
+roots = Roots(**dict.fromkeys(("sysfs", "dev", "driver"), pathlib.Path(sys.argv[1])))
+asyncio.run(Monitor(roots, patience=Patience(straggler_s=0)).run(publish))
 """
 
 

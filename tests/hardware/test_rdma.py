@@ -27,7 +27,7 @@ def nic(name="mlx5_0", address="0000:11:00.0", uverbs="uverbs0", **fields):
 
 def read(sysfs, dev):
     warnings = []
-    nics = rdma.scan(PciTree(sysfs), dev, warnings)
+    nics = rdma.scan(PciTree(sysfs), dev, warnings, rdma.VpdCache())
     return [rdma.without_representors(each) for each in nics], warnings
 
 

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+import shutil
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from devplugin.hardware import Roots
-from devplugin.host.files import write_atomically
-from devplugin.model import LinkLayer
+from devplugin.hardware import Patience, Roots
+from devplugin.model import LinkLayer, RecoveryAction
 
 LIBRARY = "libnvidia-ml.so.1"
 HIDDEN = "FFFFFFFF:FF:FF.0"
@@ -16,6 +17,12 @@ NVSWITCH = "0000:fe:00.0"
 TO_GPU, TO_SWITCH, TO_UNKNOWN = 0, 2, 0xFF
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, UNKNOWN_ERROR = 3, 4, 9, 15, 999
 HANG, CRASH = "hang", "crash"
+DOUBLE_BIT_ECC_EVENT, XID_EVENT = 2, 8
+
+# Looks often and retries soon, but a busy test machine does not pass for a hang.
+BRISK = Patience(
+    poll_s=0.05, scan_s=0.02, first_s=30, straggler_s=30, retry_s=0.02, longest_retry_s=0.2
+)
 
 _STATES = {"DOWN": 1, "INIT": 2, "ARMED": 3, "ACTIVE": 4}
 _PHYSICAL_STATES = {"Sleep": 1, "Polling": 2, "Disabled": 3, "LinkUp": 5}
@@ -28,14 +35,21 @@ def _compiled():
     with tempfile.TemporaryDirectory() as directory:
         library = Path(directory, LIBRARY)
         flags = ["-shared", "-fPIC", "-Wall", f"-Wl,-soname,{LIBRARY}"]
-        subprocess.run(["cc", *flags, "-o", library, source, "-ldl"], check=True)
+        subprocess.run(["cc", *flags, "-o", library, source, "-ldl", "-pthread"], check=True)
         return library.read_bytes()
 
 
 def write(directory, **attributes):
     directory.mkdir(parents=True, exist_ok=True)
     for name, value in attributes.items():
-        (directory / name).write_text(f"{value}\n")
+        _swap_in(directory / name, f"{value}\n")
+
+
+def _swap_in(path, text):
+    """A reader sees the old text or the new. Nothing is synced, which would slow a long run."""
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def link(path, target):
@@ -43,6 +57,16 @@ def link(path, target):
     target.mkdir(parents=True, exist_ok=True)
     if not path.is_symlink():
         path.symlink_to(target)
+
+
+def _write_port(device, port):
+    write(
+        device / "ports" / str(port.number),
+        state=f"{_STATES[port.state]}: {port.state}",
+        phys_state=f"{_PHYSICAL_STATES[port.physical_state]}: {port.physical_state}",
+        link_layer=_LINK_LAYERS[port.link_layer],
+        rate=f"{port.rate_gbps:g} Gb/sec (4X NDR)",
+    )
 
 
 def _bus_id(address):
@@ -63,6 +87,8 @@ class StandInNode:
         self.library = self.roots.driver / "usr/lib64" / LIBRARY
         self.library.parent.mkdir(parents=True)
         self.library.write_bytes(_compiled())
+        self._events = self.library.with_name(f"{LIBRARY}.events")
+        self._events.touch()
         self.nvml = {}
         write(self.roots.dev)
         nodes = [device.numa_node or 0 for device in machine.devices.values()]
@@ -95,7 +121,7 @@ class StandInNode:
         """Changes keys of the library's state; None removes one."""
         self.nvml = {key: v for key, v in (self.nvml | values).items() if v is not None}
         text = "".join(f"{key} {value}\n" for key, value in self.nvml.items())
-        write_atomically(self.library.with_name(f"{LIBRARY}.state"), text)
+        _swap_in(self.library.with_name(f"{LIBRARY}.state"), text)
 
     def fail(self, index, outcome, function="*"):
         """Calls on a GPU (or on "nvml" itself) give a code, HANG or CRASH; None heals them."""
@@ -105,6 +131,45 @@ class StandInNode:
         """Gives every NVLink this `type`, `bus_id` or `active`."""
         keys = [key for key in self.nvml if ".link" in key and key.endswith(f".{field}")]
         self.set_nvml(dict.fromkeys(keys, value))
+
+    def set_link(self, index, number, active):
+        """One end of one NVLink."""
+        self.set_nvml({f"{index}.link{number}.active": int(active)})
+
+    def xid(self, index, number):
+        """With None for an index, the event names no GPU."""
+        self._event(index, XID_EVENT, number)
+
+    def set_ecc(self, index, uncorrected):
+        self.set_nvml({f"{index}.ecc": uncorrected})
+        if uncorrected:
+            self._event(index, DOUBLE_BIT_ECC_EVENT, 0)
+
+    def set_remapping(self, index, pending=False, failed=False):
+        self.set_nvml(
+            {f"{index}.remap_pending": int(pending), f"{index}.remap_failed": int(failed)}
+        )
+
+    def set_recovery_action(self, index, action):
+        self.set_nvml({f"{index}.recovery_action": list(RecoveryAction).index(action)})
+
+    def set_fabric(self, index, ready, status=0):
+        """With None for `ready`, the GPU is on no fabric."""
+        state = {None: 0, False: 2, True: 3}[ready]
+        self.set_nvml({f"{index}.fabric_state": state, f"{index}.fabric_status": status})
+
+    def list_gpus(self, order):
+        """NVML now lists these of the machine's GPUs, given by their first indexes, all well."""
+        state = dict.fromkeys(key for key in self.nvml if key[0].isdigit())
+        for index, first in enumerate(order):
+            values = self._gpus[first]
+            state |= {f"{index}.{key}": v for key, v in values.items() if "peer" not in key}
+            state |= {f"{index}.peer{i}": values.get(f"peer{p}") for i, p in enumerate(order)}
+        self.set_nvml(state | {"count": len(order)})
+
+    def _event(self, index, kind, data):
+        with self._events.open("a") as events:
+            events.write(f"{-1 if index is None else index} {kind} {data}\n")
 
     def function(self, address):
         return (self.roots.sysfs / "bus/pci/devices" / address).resolve()
@@ -136,27 +201,57 @@ class StandInNode:
             if nic.driver:
                 link(device / "driver", sysfs / "bus/pci/drivers" / nic.driver)
         path = (device or sysfs / "devices/virtual") / "infiniband" / nic.name
-        link(sysfs / "class/infiniband" / nic.name, path)
+        write(path)
         if device:
             link(path / "device", device)
         for netdev in nic.netdevs:
             self.add_netdev(netdev, device)
         for port in nic.ports:
-            self.set_port(nic.name, port)
+            _write_port(path, port)
         for node in filter(None, (nic.uverbs, *nic.umad, *nic.issm)):
             kind = "infiniband_verbs" if node == nic.uverbs else "infiniband_mad"
-            write(sysfs / "class" / kind / node, ibdev=nic.name)
+            write(path.parents[1] / kind / node, ibdev=nic.name)
+            (sysfs / "class" / kind / node).unlink(missing_ok=True)
+            link(sysfs / "class" / kind / node, path.parents[1] / kind / node)
             write(self.roots.dev / "infiniband", **{node: ""})
+        link(sysfs / "class/infiniband" / nic.name, path)  # last, so that it appears whole
         return path
 
+    def hide_nic(self, nic):
+        """As when it moves into a pod's network namespace. `add_nic` brings it back."""
+        listed = self.roots.sysfs / "class/infiniband" / nic.name
+        path = listed.resolve()
+        listed.unlink()
+        shutil.rmtree(path)
+        for netdev in nic.netdevs:
+            listed = self.roots.sysfs / "class/net" / netdev
+            shutil.rmtree(listed.resolve())
+            listed.unlink()
+
+    def remove_nic(self, nic):
+        """As when it is unplugged, hidden or not. `add_nic` brings it back."""
+        sysfs = self.roots.sysfs
+        if nic.pci_address:
+            function = self.function(nic.pci_address)
+            (sysfs / "bus/pci/devices" / nic.pci_address).unlink()
+        if (sysfs / "class/infiniband" / nic.name).exists():
+            self.hide_nic(nic)
+        for node in filter(None, (nic.uverbs, *nic.umad, *nic.issm)):
+            kind = "infiniband_verbs" if node == nic.uverbs else "infiniband_mad"
+            (sysfs / "class" / kind / node).unlink()
+            (self.roots.dev / "infiniband" / node).unlink()
+        if nic.pci_address:
+            shutil.rmtree(function)
+
+    def rename_nic(self, nic, name):
+        """Returns the NIC under its new name."""
+        renamed = replace(nic, id=nic.pci_address or name, name=name)
+        self.hide_nic(nic)
+        self.add_nic(renamed)
+        return renamed
+
     def set_port(self, name, port):
-        write(
-            self.roots.sysfs / "class/infiniband" / name / "ports" / str(port.number),
-            state=f"{_STATES[port.state]}: {port.state}",
-            phys_state=f"{_PHYSICAL_STATES[port.physical_state]}: {port.physical_state}",
-            link_layer=_LINK_LAYERS[port.link_layer],
-            rate=f"{port.rate_gbps:g} Gb/sec (4X NDR)",
-        )
+        _write_port(self.roots.sysfs / "class/infiniband" / name, port)
 
     def _add_gpus(self):
         machine = self.machine
@@ -166,6 +261,7 @@ class StandInNode:
         if switched:
             self.add_function(NVSWITCH, vendor="0x10de", **{"class": "0x068000"})
         state = {"count": len(machine.gpus)}
+        self._gpus = {}
         for gpu in machine.gpus:
             path = self.add_function(addresses[gpu.id], gpu.pci_bridges, gpu.numa_node)
             write(path, vendor="0x10de", local_cpulist=gpu.cpu_affinity or "")
@@ -178,6 +274,8 @@ class StandInNode:
                 "minor": gpu.minor,
                 "memory_mib": gpu.memory_mib,
                 "bus_id": _bus_id(addresses[gpu.id]),
+                "events": XID_EVENT | DOUBLE_BIT_ECC_EVENT,
+                **dict.fromkeys(("ecc", "remap_pending", "remap_failed", "recovery_action"), 0),
             }
             far_ends = []
             for peer in machine.gpus:
@@ -189,5 +287,6 @@ class StandInNode:
             for number, (kind, address) in enumerate(far_ends):
                 fields = {"active": 1, "type": kind, "bus_id": _bus_id(address)}
                 values |= {f"link{number}.{field}": value for field, value in fields.items()}
+            self._gpus[gpu.index] = values
             state |= {f"{gpu.index}.{key}": value for key, value in values.items()}
         self.set_nvml(state)

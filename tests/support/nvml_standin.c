@@ -1,19 +1,23 @@
 /* A stand-in for libnvidia-ml.so.1, with NVML's signatures and struct layouts.
  *
- * Every call reads "<this library's path>.state" afresh: lines of "key value", which
- * tests/support/node.py writes. "fault.<GPU index or nvml>.<function or *>" holds the code to
- * return, or "hang" (until the line goes), or "crash".
+ * Its state is "<this library's path>.state": lines of "key value", which tests/support/node.py
+ * replaces whole. "fault.<GPU index or nvml>.<function or *>" holds the code to return, or "hang"
+ * (until the line goes), or "crash". Events are lines of "index type data", appended to ".events".
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
+enum { TIMEOUT = 10, ARGUMENT_VERSION_MISMATCH = 25 };
+enum { ECC_UNCORRECTED = 1, ECC_VOLATILE = 0, FIELD_RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
 enum { P2P_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
 enum { MAX_GPUS = 64, TEXT = 256 };
 
@@ -25,6 +29,26 @@ typedef struct {
     unsigned domain, bus, device, pciDeviceId, pciSubSystemId;
     char busId[32];
 } nvmlPciInfo_t;
+typedef struct {
+    unsigned fieldId, scopeId;
+    long long timestamp, latencyUsec;
+    int valueType;
+    nvmlReturn_t nvmlReturn;
+    union { double dVal; unsigned uiVal; unsigned long long ullVal; } value;
+} nvmlFieldValue_t;
+typedef struct {
+    unsigned char clusterUuid[16];
+    nvmlReturn_t status;
+    unsigned cliqueId;
+    unsigned char state;
+} nvmlGpuFabricInfo_t;
+typedef struct { unsigned version; nvmlGpuFabricInfo_t v1; unsigned healthMask; } nvmlGpuFabricInfoV_t;
+typedef struct {
+    nvmlDevice_t device;
+    unsigned long long eventType, eventData;
+    unsigned gpuInstanceId, computeInstanceId;
+} nvmlEventData_t;
+typedef struct nvmlEventSet_st { FILE *log; unsigned long long masks[MAX_GPUS]; } *nvmlEventSet_t;
 
 static struct nvmlDevice_st gpus[MAX_GPUS];
 
@@ -32,34 +56,65 @@ static struct nvmlDevice_st gpus[MAX_GPUS];
 #define TRY(call) do { nvmlReturn_t code = (call); if (code) return code; } while (0)
 #define ENTER(device) TRY(fault(INDEX(device), __func__))
 
-/* Copies the key's value into `value`, which holds TEXT bytes. An absent key is NOT_SUPPORTED. */
-static nvmlReturn_t get(char *value, const char *format, ...) {
-    char key[TEXT], line[TEXT], path[4096];
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vsnprintf(key, sizeof key, format, arguments);
-    va_end(arguments);
+static char state_path[4096], events_path[4096];
 
+__attribute__((constructor)) static void find_files(void) {
     Dl_info self;
     dladdr(gpus, &self);
-    snprintf(path, sizeof path, "%s.state", self.dli_fname);
-    FILE *state = fopen(path, "re");
-    if (!state) return NOT_SUPPORTED;
-    nvmlReturn_t code = NOT_SUPPORTED;
-    while (code && fgets(line, sizeof line, state)) {
-        if (strncmp(line, key, length) || line[length] != ' ') continue;
-        line[strcspn(line, "\n")] = 0;
-        strcpy(value, line + length + 1);
-        code = SUCCESS;
-    }
-    fclose(state);
-    return code;
+    snprintf(state_path, sizeof state_path, "%s.state", self.dli_fname);
+    snprintf(events_path, sizeof events_path, "%s.events", self.dli_fname);
 }
 
+static pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
+static char **lines; /* sorted */
+static size_t line_count;
+
+static int by_key(const void *a, const void *b) { return strcmp(*(char **)a, *(char **)b); }
+
+/* The file last read stays open, so its inode is not reused, and a new inode means a new state. */
+static void refresh(void) {
+    static FILE *file;
+    static struct stat loaded;
+    struct stat now;
+    if (stat(state_path, &now) || (file && now.st_ino == loaded.st_ino)) return;
+    if (file) fclose(file);
+    if (!(file = fopen(state_path, "re"))) return;
+    fstat(fileno(file), &loaded);
+    while (line_count) free(lines[--line_count]);
+    for (char line[TEXT]; fgets(line, sizeof line, file);) {
+        line[strcspn(line, "\n")] = 0;
+        char *copy = strdup(line);
+        copy[strcspn(copy, " ")] = 0; /* the value follows the key's terminator */
+        lines = realloc(lines, (line_count + 1) * sizeof *lines);
+        lines[line_count++] = copy;
+    }
+    qsort(lines, line_count, sizeof *lines, by_key);
+}
+
+/* Copies the key's value into `value`, which holds TEXT bytes. An absent key is NOT_SUPPORTED. */
+static nvmlReturn_t get(char *value, const char *format, ...) {
+    char text[TEXT], *key = text;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+
+    pthread_mutex_lock(&state_lock);
+    char **line = bsearch(&key, lines, line_count, sizeof *lines, by_key);
+    if (line) strcpy(value, *line + length + 1);
+    pthread_mutex_unlock(&state_lock);
+    return line ? SUCCESS : NOT_SUPPORTED;
+}
+
+/* Every call starts here. */
 static nvmlReturn_t fault(int index, const char *function) {
     char scope[16] = "nvml", value[TEXT];
     if (index >= 0) snprintf(scope, sizeof scope, "%d", index);
-    while (!get(value, "fault.%s.%s", scope, function) || !get(value, "fault.%s.*", scope)) {
+    for (;;) {
+        pthread_mutex_lock(&state_lock);
+        refresh();
+        pthread_mutex_unlock(&state_lock);
+        if (get(value, "fault.%s.%s", scope, function) && get(value, "fault.%s.*", scope)) break;
         if (!strcmp(value, "crash")) raise(SIGKILL);
         if (strcmp(value, "hang")) return atoi(value);
         usleep(20000);
@@ -109,8 +164,9 @@ nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
     char value[TEXT];
-    if (index >= MAX_GPUS || get(value, "%u.uuid", index)) return INVALID_ARGUMENT;
+    if (index >= MAX_GPUS) return INVALID_ARGUMENT;
     ENTER(&gpus[index]);
+    if (get(value, "%u.uuid", index)) return INVALID_ARGUMENT;
     *device = &gpus[index];
     return SUCCESS;
 }
@@ -179,4 +235,97 @@ nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t a, nvmlDevice_t b, int capabili
     int joined = !get(value, "%d.peer%d", INDEX(a), INDEX(b));
     *status = capability != P2P_NVLINK || joined ? P2P_OK : P2P_NOT_SUPPORTED;
     return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, int type, int counter,
+                                         unsigned long long *count) {
+    unsigned errors;
+    ENTER(device);
+    TRY(get_number(device, "ecc", &errors));
+    *count = type == ECC_UNCORRECTED && counter == ECC_VOLATILE ? errors : 0;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t device, unsigned *corrected,
+                                       unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    ENTER(device);
+    *corrected = *uncorrected = 0;
+    TRY(get_number(device, "remap_pending", pending));
+    return get_number(device, "remap_failed", failed);
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields) {
+    ENTER(device);
+    for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
+        field->valueType = UNSIGNED_INT;
+        field->nvmlReturn = field->fieldId == FIELD_RECOVERY_ACTION
+                                ? get_number(device, "recovery_action", &field->value.uiVal)
+                                : NOT_SUPPORTED;
+    }
+    return SUCCESS;
+}
+
+static nvmlReturn_t get_fabric(nvmlDevice_t device, nvmlGpuFabricInfo_t *info) {
+    unsigned state = 0, status = SUCCESS;
+    get_number(device, "fabric_state", &state);
+    get_number(device, "fabric_status", &status);
+    *info = (nvmlGpuFabricInfo_t){.state = state, .status = status};
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *info) {
+    ENTER(device);
+    return get_fabric(device, info);
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *info) {
+    ENTER(device);
+    if (info->version != (2 << 24 | sizeof *info)) return ARGUMENT_VERSION_MISMATCH;
+    info->healthMask = 0;
+    return get_fabric(device, &info->v1);
+}
+
+nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t device, unsigned long long *types) {
+    unsigned supported;
+    ENTER(device);
+    TRY(get_number(device, "events", &supported));
+    *types = supported;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) {
+    TRY(fault(-1, __func__));
+    FILE *log = fopen(events_path, "re");
+    if (!log) return NOT_SUPPORTED;
+    fseek(log, 0, SEEK_END); /* earlier events are not replayed */
+    *set = calloc(1, sizeof **set);
+    (*set)->log = log;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types,
+                                      nvmlEventSet_t set) {
+    unsigned supported;
+    ENTER(device);
+    TRY(get_number(device, "events", &supported));
+    if (types & ~supported) return NOT_SUPPORTED;
+    set->masks[INDEX(device)] |= types;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned timeout_ms) {
+    for (unsigned waited_ms = 0; waited_ms <= timeout_ms; waited_ms += 20) {
+        TRY(fault(-1, __func__));
+        clearerr(set->log);
+        for (char line[TEXT]; fgets(line, sizeof line, set->log);) {
+            int index;
+            unsigned long long type, data;
+            if (sscanf(line, "%d %llu %llu", &index, &type, &data) != 3) continue;
+            if (index >= 0 && !(set->masks[index] & type)) continue;
+            *event = (nvmlEventData_t){index < 0 ? NULL : &gpus[index], type, data, -1, -1};
+            return SUCCESS;
+        }
+        usleep(20000);
+    }
+    return TIMEOUT;
 }

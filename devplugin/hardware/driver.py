@@ -1,0 +1,53 @@
+"""NVIDIA's driver as files show it, which is far cheaper than asking NVML."""
+
+import contextlib
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from devplugin.hardware.settings import Roots
+from devplugin.hardware.sysfs import attribute, names
+
+LIBRARY = "libnvidia-ml.so.1"
+_MULTIARCH = f"lib/{platform.machine()}-linux-gnu"
+_LIBRARY_DIRS = ("usr/lib64", f"usr/{_MULTIARCH}", "lib64", _MULTIARCH, "usr/lib")
+_MAX_SYMLINKS = 8
+_NODE = re.compile(r"nvidia(ctl|\d+)")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Traces:
+    """NVML lists the GPUs once, as it starts, so it must start anew when these change."""
+
+    library: tuple[int, int] | None = None
+    """Its inode and the time of its last change."""
+    kernel: frozenset[str] = frozenset()
+    """The module's version, the PCI functions bound to it, and its device nodes."""
+
+
+def traces(roots: Roots) -> Traces:
+    library = None
+    with contextlib.suppress(OSError):
+        if path := find_library(roots.driver):
+            status = path.stat()
+            library = status.st_ino, status.st_mtime_ns
+    kernel = {
+        attribute(roots.sysfs / "module/nvidia/version"),
+        *names(roots.sysfs / "bus/pci/drivers/nvidia"),
+        *filter(_NODE.fullmatch, names(roots.dev)),
+    }
+    return Traces(library=library, kernel=frozenset(kernel - {""}))
+
+
+def find_library(root: Path) -> Path | None:
+    for directory in _LIBRARY_DIRS:
+        path = root / directory / LIBRARY
+        for _ in range(_MAX_SYMLINKS):
+            if not path.is_symlink():
+                break
+            target = path.readlink()  # Debian's are absolute, and mean the host's root
+            path = root / target.relative_to("/") if target.root else path.parent / target
+        if path.is_file():
+            return path
+    return None

@@ -1,0 +1,224 @@
+"""Keeps an NVML child running, and the roster of GPUs up to date from what it says."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from devplugin.hardware import driver
+from devplugin.hardware.child import Child, ChildGone
+from devplugin.hardware.gpu_roster import GpuRoster, Survey, survey
+from devplugin.hardware.messages import Outdated, Unavailable, XidEvent
+from devplugin.hardware.nvml import Session
+from devplugin.hardware.pci_tree import PciTree
+from devplugin.hardware.settings import Patience, Roots
+from devplugin.hardware.worker import Worker
+from devplugin.model import Machine, NvmlState, Xid
+
+_MAX_XIDS = 256
+_MAX_CHILDREN = 3  # one that is stuck in the driver cannot be killed, and they must not pile up
+_serials = itertools.count(1)
+
+
+class GpuWatch:
+    def __init__(
+        self, roots: Roots, known: Machine, patience: Patience, changed: Callable[[], None]
+    ) -> None:
+        self._roots, self._patience, self._changed = roots, patience, changed
+        self.roster = GpuRoster(known)
+        self.xids: list[Xid] = []
+        self.state: NvmlState | None = None
+        """None until there is something to publish."""
+        self.warnings: tuple[str, ...] = ()
+        self._released = False
+        self._interrupted = asyncio.Event()
+        self._in_session = asyncio.Lock()
+        self._children: list[Child] = []
+        self._traces: driver.Traces | None = None
+        self._driver_changed = False
+        self._retry_s = patience.retry_s
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._stray_xid: int | None = None
+        self._surveyed: tuple[object, Survey] = None, Survey()
+        self._applied: object = None
+
+    async def run(self) -> None:
+        with Worker("gpu-places") as places, Worker("gpu-driver") as files:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch_driver(files))
+                tasks.create_task(self._supervise(places))
+
+    async def release(self) -> None:
+        self._released = True
+        self._interrupted.set()
+        for child in self._children:
+            child.kill()
+        async with self._in_session:
+            children = list(self._children)
+            if self._released:
+                self._say(NvmlState.RELEASED)
+        for child in children:
+            await child.ended()
+
+    def resume(self) -> None:
+        if self._released:
+            self._released = False
+            self._retry_s = self._patience.retry_s
+            self._interrupted.set()
+
+    async def _watch_driver(self, worker: Worker) -> None:
+        while True:
+            traces = await worker.call(partial(driver.traces, self._roots))
+            if self._traces not in (None, traces):
+                self._driver_changed = True
+                self._retry_s = self._patience.retry_s
+            self._traces = traces
+            await asyncio.sleep(self._patience.poll_s)
+
+    async def _supervise(self, worker: Worker) -> None:
+        arguments = str(self._roots.driver), str(self._patience.poll_s)
+        while True:
+            self._interrupted.clear()
+            self._driver_changed = False
+            self._children = [child for child in self._children if child.alive]
+            if self._released or len(self._children) >= _MAX_CHILDREN:
+                await self._pause(self._patience.longest_retry_s)
+                continue
+            async with (
+                self._in_session,
+                Child("devplugin.hardware.nvml_child", *arguments) as child,
+            ):
+                self._children.append(child)
+                pause_s = await self._follow(child, worker)
+            await self._pause(pause_s)
+            if not (self._driver_changed or self._interrupted.is_set()):
+                self._retry_s = min(2 * self._retry_s, self._longest_retry_s())
+
+    def _longest_retry_s(self) -> float:
+        idle = self._traces and not self._traces.kernel and not self.roster.gpus
+        return self._patience.idle_retry_s if idle else self._patience.longest_retry_s
+
+    async def _pause(self, seconds: float) -> None:
+        end = monotonic() + seconds
+        while (left := end - monotonic()) > 0 and not self._driver_changed:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(left, self._patience.poll_s)):
+                    await self._interrupted.wait()
+                    return
+
+    async def _follow(self, child: Child, worker: Worker) -> float:
+        """Returns when the child is of no more use, with the time to wait for the next."""
+        patience = self._patience
+        session = Session(patience.call_s, patience.call_s if self.state else patience.straggler_s)
+        useful_at = session.started
+        self._stray_xid = self._applied = None
+        while not self._interrupted.is_set():
+            try:
+                report = await child.receive(patience.poll_s / (1 if self.state else 10))
+            except ChildGone as end:
+                if not self._interrupted.is_set():
+                    self._stall(f"The NVML process {end}")
+                return self._retry_s
+            match report:
+                case Unavailable(reason):
+                    self.roster.update(Survey(), {}, {})
+                    self._say(NvmlState.UNAVAILABLE, f"No GPUs were found: {reason}.")
+                    no_trace = self._traces == driver.Traces() and not self.roster.gpus
+                    return patience.idle_retry_s if no_trace else self._retry_s
+                case Outdated():
+                    if not self.state:
+                        self._stall("NVML's list of GPUs changed as it started")
+                    return self._retry_s
+                case XidEvent(uuid, number):
+                    self._note_xid(uuid, number)
+                case _ if report:
+                    session.hear(report)
+
+            age_s = monotonic() - session.started
+            starting = not self.state and not session.count  # `first_s` may exceed `call_s`
+            late = not self.state and not session.readings and age_s > patience.first_s
+            if late or (session.stalled() and not starting):
+                self._stall("NVML gives no answer")
+            elif session.roll_called():
+                await self._take_in(session, child, worker)
+
+            # While any GPU answers, the child stays: the next might hang as it starts, on the
+            # sick one, and so cost them all.
+            if not session.count:
+                if age_s > patience.start_s:
+                    self._stall("NVML gives no answer")
+                    return self._retry_s
+                useful_at = monotonic()
+            elif self._driver_changed and session.complete():
+                break
+            elif not session.stalled() and not session.all_troubled():
+                useful_at = monotonic()
+                if age_s > patience.longest_retry_s + 2 * patience.call_s:
+                    self._retry_s = patience.retry_s
+            elif monotonic() - useful_at > self._retry_s:
+                break
+        return 0
+
+    async def _take_in(self, session: Session, child: Child, worker: Worker) -> None:
+        readings = [reading for _, reading in sorted(session.readings.items())]
+        layout = (
+            [(r.index, r.identity, r.links, r.link_errors) for r in readings],
+            {**session.peers},
+        )
+        if layout != self._surveyed[0] or self._applied is None:
+            sysfs = self._roots.sysfs
+            found = await worker.call(lambda: survey(readings, layout[1], PciTree(sysfs)))
+            self._surveyed = layout, found
+        found = self._surveyed[1]
+        for question in session.questions(found.in_doubt):
+            child.send(question)
+        if not session.complete():
+            return
+        troubles = session.troubles()
+        news = found, readings, troubles, session.event_error, self._stray_xid
+        if news != self._applied or self.state is not NvmlState.RUNNING:
+            self._applied = news
+            self.roster.update(found, {r.index: r.vitals for r in readings}, troubles)
+            self._say(NvmlState.RUNNING, *self.roster.warnings, *self._event_warnings(session))
+
+    def _event_warnings(self, session: Session) -> list[str]:
+        deaf: dict[str, list[str]] = {}
+        for index, reading in sorted(session.readings.items()):
+            if cause := reading.event_error or session.event_error:
+                deaf.setdefault(cause, []).append(f"GPU{index}")
+        warnings = [
+            f"Xids of {', '.join(names)} go unheard ({cause}), so only polling finds faults there."
+            for cause, names in deaf.items()
+        ]
+        if self._stray_xid is not None:
+            warnings.append(f"Xid {self._stray_xid} named no GPU; see the kernel's log.")
+        return warnings
+
+    def _note_xid(self, uuid: str | None, number: int) -> None:
+        if uuid is None:
+            self._stray_xid = number
+            return
+        if len(self.xids) >= _MAX_XIDS:  # a storm pushes out its own kind, not a rarer Xid
+            alike = (xid for xid in self.xids if (xid.gpu, xid.number) == (uuid, number))
+            self.xids.remove(next(alike, self.xids[0]))
+        self.xids.append(Xid(serial=next(_serials), gpu=uuid, number=number))
+        self._changed()
+
+    def _stall(self, cause: str) -> None:
+        self._say(NvmlState.STALLED, f"{cause}, so the GPUs are shown as they last were.")
+        if not self._stall_timer:
+            loop = asyncio.get_running_loop()
+            self._stall_timer = loop.call_later(self._patience.stall_s, self._give_up)
+
+    def _give_up(self) -> None:
+        self.roster.doubt_all(f"NVML has been stalled for over {self._patience.stall_s:g} s")
+        self._changed()
+
+    def _say(self, state: NvmlState, *warnings: str) -> None:
+        if self._stall_timer and state is not NvmlState.STALLED:
+            self._stall_timer.cancel()
+            self._stall_timer = None
+        self.state, self.warnings = state, warnings
+        self._changed()

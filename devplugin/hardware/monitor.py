@@ -1,0 +1,95 @@
+"""Joins what is known of the GPUs and of the NICs into whole snapshots."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from devplugin.hardware.gpu_watch import GpuWatch
+from devplugin.hardware.nic_watch import NicWatch
+from devplugin.hardware.settings import Patience, Roots
+from devplugin.model import Absence, Machine, NvmlState, Snapshot
+
+_USUAL_PATIENCE = Patience()
+
+
+class Monitor:
+    """`known` is the machine that an earlier run last published."""
+
+    def __init__(
+        self, roots: Roots, known: Machine | None = None, patience: Patience = _USUAL_PATIENCE
+    ) -> None:
+        self._patience = patience
+        self._changed = asyncio.Event()
+        self._machine = known or Machine.build()
+        self._built_from: object = None
+        self._gpus = GpuWatch(roots, self._machine, patience, self._changed.set)
+        self._nics = NicWatch(roots, self._machine, patience, self._changed.set)
+
+    async def run(self, publish: Callable[[Snapshot], None]) -> None:
+        """Publishes each change until cancelled. Hardware trouble is news, never an exception."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._gpus.run())
+            tasks.create_task(self._nics.run())
+            last = None
+            while True:
+                await self._changed.wait()
+                self._changed.clear()
+                if not (self._gpus.state and self._nics.ready):
+                    continue
+                if (snapshot := self._snapshot(self._gpus.state)) != last:
+                    publish(last := snapshot)
+                    await asyncio.sleep(self._patience.settle_s)
+
+    async def release(self) -> None:
+        """Returns once no process of ours holds NVML: never, if one is stuck in the driver."""
+        await self._gpus.release()
+
+    def resume(self) -> None:
+        self._gpus.resume()
+
+    def forget(self, device_id: str) -> None:
+        """Drops an absent device for good. Any other ID is ignored."""
+        self._gpus.roster.forget(device_id)
+        self._nics.roster.forget(device_id)
+        self._changed.set()
+
+    def _absent(self) -> dict[str, Absence]:
+        return dict.fromkeys(self._gpus.roster.missing, Absence.MISSING) | self._nics.roster.absent
+
+    def _snapshot(self, nvml: NvmlState) -> Snapshot:
+        gpus, nics = self._gpus.roster, self._nics.roster
+        devices, absent = (*gpus.gpus.values(), *nics.nics.values()), self._absent()
+        occupied = {device.pci_address for device in devices if device.id not in absent}
+        for device in devices:  # a GPU may have taken a NIC's slot, or a NIC a GPU's
+            if device.id in absent and device.pci_address and device.pci_address in occupied:
+                self.forget(device.id)
+
+        if (parts := ({**gpus.gpus}, {**nics.nics}, {**gpus.nvlinks})) != self._built_from:
+            self._built_from = parts
+            machine = Machine.build(
+                gpus.gpus.values(),
+                nics.nics.values(),
+                nvlinks=lambda a, b: gpus.nvlinks.get(frozenset((a.id, b.id)), 0),
+            )
+            if machine != self._machine:
+                self._machine = machine
+        return Snapshot(
+            machine=self._machine,
+            rdma_cm=self._nics.rdma_cm,
+            warnings=(*self._gpus.warnings, *self._nics.warnings),
+            vitals={**gpus.vitals},
+            xids=tuple(self._gpus.xids),
+            absent=self._absent(),
+            nvml=nvml,
+        )
+
+
+async def discover(roots: Roots, patience: Patience = _USUAL_PATIENCE) -> Snapshot:
+    """One snapshot. No second one will correct it, so it waits longer than a monitor's first."""
+    unhurried = replace(patience, first_s=patience.start_s, straggler_s=patience.call_s)
+    snapshots = asyncio.Queue[Snapshot]()
+    async with asyncio.TaskGroup() as tasks:
+        monitor = tasks.create_task(Monitor(roots, patience=unhurried).run(snapshots.put_nowait))
+        first = await snapshots.get()
+        monitor.cancel()
+    return first

@@ -1,0 +1,83 @@
+"""Keeps the roster of NICs up to date, and waits neither for sysfs nor for verbs."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from devplugin.hardware import rdma, verbs
+from devplugin.hardware.messages import Unavailable, VerbsDevices
+from devplugin.hardware.nic_roster import NicRoster
+from devplugin.hardware.nic_scan import Scan, Scanner
+from devplugin.hardware.settings import Patience, Roots
+from devplugin.hardware.worker import Worker
+from devplugin.model import Machine
+
+
+class NicWatch:
+    def __init__(
+        self, roots: Roots, known: Machine, patience: Patience, changed: Callable[[], None]
+    ) -> None:
+        self._roots, self._patience, self._changed = roots, patience, changed
+        self.roster = NicRoster(known.nics)
+        self.ready = False
+        self.rdma_cm = False
+        self.warnings: tuple[str, ...] = ()
+        self._applied: object = None
+        self._asked: set[tuple[str, str | None]] = set()
+        self._opinion: asyncio.Task[VerbsDevices | Unavailable] | None = None
+
+    async def run(self) -> None:
+        patience = self._patience
+        scanner = Scanner(self._roots, patience.settle_s)
+        use_verbs = verbs.usable(self._roots.dev)
+        first_by = monotonic() + patience.first_s
+        with Worker("nic-scan") as worker:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    known = tuple(self.roster.nics.values())
+                    scan = await self._outwait(worker.call(partial(scanner.scan, known)))
+                    if use_verbs:
+                        self._ask_verbs(scan, tasks)
+                    if self._opinion and not self.ready:
+                        await asyncio.wait([self._opinion], timeout=first_by - monotonic())
+                    self._take_in(scan)
+                    await asyncio.sleep(patience.scan_s)
+
+    async def _outwait(self, scan: asyncio.Future[Scan]) -> Scan:
+        """Starts no second read beside a stuck one: it would stick too, and cost a thread."""
+        limit_s = self._patience.call_s if self.ready else self._patience.first_s
+        await asyncio.wait([scan], timeout=limit_s)
+        if not scan.done():
+            self.rdma_cm = rdma.node_exists(self._roots.dev, "rdma_cm")
+            self._applied = None
+            self._say(
+                f"A read under {self._roots.sysfs} hangs, so the NICs are shown as they last were."
+            )
+        return await scan
+
+    def _ask_verbs(self, scan: Scan, tasks: asyncio.TaskGroup) -> None:
+        devices = {(nic.name, nic.uverbs) for nic in scan.live}
+        if devices != self._asked and (not self._opinion or self._opinion.done()):
+            self._asked = devices
+            self._opinion = tasks.create_task(verbs.ask(self._patience)) if devices else None
+
+    def _take_in(self, scan: Scan) -> None:
+        opinion = self._opinion.result() if self._opinion and self._opinion.done() else None
+        if (scan, opinion) == self._applied:
+            return
+        self._applied = scan, opinion
+        warnings = list(scan.warnings)
+        if isinstance(opinion, Unavailable):
+            warnings.append(f"NICs are known from sysfs alone: {opinion.reason}.")
+        elif opinion:
+            merged = verbs.merge(list(scan.live), opinion, warnings)
+            scan = replace(scan, live=tuple(map(rdma.without_representors, merged)))
+        self.roster.update(scan)
+        self.rdma_cm = scan.rdma_cm
+        self._say(*warnings)
+
+    def _say(self, *warnings: str) -> None:
+        self.ready, self.warnings = True, warnings
+        self._changed()

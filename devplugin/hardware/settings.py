@@ -1,0 +1,38 @@
+"""Where to look for the hardware, how often, and how long to wait for it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Roots:
+    """Where the host's trees are mounted."""
+
+    sysfs: Path = Path("/sys")
+    dev: Path = Path("/dev")
+    driver: Path = Path("/")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Patience:
+    poll_s: float = 1
+    """Between two polls of a GPU. Keep it well under half of `call_s`."""
+    scan_s: float = 0.5
+    """Between two looks at sysfs."""
+    settle_s: float = 0.02
+    """For the rest of a burst of changes."""
+    first_s: float = 2
+    """How long NVML's start, sysfs or verbs may hold back the first snapshot."""
+    straggler_s: float = 1.5
+    """How long a GPU may hold it back after its siblings have answered."""
+    call_s: float = 5
+    """How long calls may fail or hang before we say so."""
+    start_s: float = 60
+    """Before a child's first report. Without persistence mode, NVML is slow to start."""
+    stall_s: float = 120
+    """How long old readings vouch for the GPUs while NVML is stalled."""
+    retry_s: float = 1
+    """Before the NVML child is restarted. It doubles each time."""
+    longest_retry_s: float = 30
+    idle_retry_s: float = 600
+    """Takes the place of `longest_retry_s` on a node with no sign of NVIDIA's kernel driver."""

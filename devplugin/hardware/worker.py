@@ -1,0 +1,43 @@
+"""A thread for file reads that may never return."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Not an executor, whose threads are joined at exit: a stuck one would block our shutdown."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs = SimpleQueue[Callable[[], None] | None]()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._jobs.put(None)
+
+    def call(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        future = Future[T]()
+        self._jobs.put(partial(_fulfil, future, job))
+        return asyncio.wrap_future(future)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+
+
+def _fulfil(future: Future[T], job: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
