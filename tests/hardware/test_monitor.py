@@ -1,0 +1,379 @@
+"""A running monitor: the real pynvml, in the real child, over the stand-in library."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from devplugin.formats.builtin import MACHINES
+from devplugin.hardware import Monitor, child, rdma, verbs
+from devplugin.hardware.messages import Unavailable
+from devplugin.hardware.sysfs import attribute
+from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
+from tests.support import node as standin
+from tests.support.node import BRISK, HANG, StandInNode
+
+GB200 = MACHINES["gb200"]()
+GPU = [gpu.id for gpu in GB200.gpus]
+NIC = GB200.nics[0]
+WELL = Vitals(
+    uncorrected_ecc=0,
+    remap_pending=False,
+    remap_failed=False,
+    recovery_action=RecoveryAction.NONE,
+    nvlinks=18,
+    most_nvlinks=18,
+)
+
+
+class Watched:
+    """The loop runs only while a test waits."""
+
+    def __init__(self, node, known, patience):
+        self.monitor = Monitor(node.roots, known, replace(BRISK, **patience))
+        self.seen = []
+        self._runner = asyncio.Runner()
+        self._task = self._runner.get_loop().create_task(self.monitor.run(self.seen.append))
+
+    def run(self, coroutine):
+        return self._runner.run(asyncio.wait_for(coroutine, 30))
+
+    def until(self, holds=lambda snapshot: True):
+        async def wait():
+            while not (self.seen and holds(self.seen[-1])):
+                assert not self._task.done(), self._task.exception()
+                await asyncio.sleep(0.005)
+            return self.seen[-1]
+
+        return self.run(wait())
+
+    def close(self):
+        self._task.cancel()
+        self.run(asyncio.wait([self._task]))
+        self._runner.close()
+
+
+@pytest.fixture
+def node(tmp_path):
+    return StandInNode(tmp_path, GB200)
+
+
+@pytest.fixture
+def nics_only(tmp_path):
+    node = StandInNode(tmp_path, Machine.build(nics=GB200.nics))
+    node.library.unlink()
+    return node
+
+
+@pytest.fixture
+def watch():
+    with contextlib.ExitStack() as stack:
+        yield lambda node, known=None, **patience: stack.enter_context(
+            contextlib.closing(Watched(node, known, patience))
+        )
+
+
+@pytest.fixture
+def spawns(monkeypatch):
+    """The module of each child that has been started."""
+    started, enter = [], child.Child.__aenter__
+
+    def counted(self):
+        started.append(self._command[3])
+        return enter(self)
+
+    monkeypatch.setattr(child.Child, "__aenter__", counted)
+    return started
+
+
+def all_well(snapshot):
+    well = snapshot.vitals == dict.fromkeys(GPU, WELL)
+    return well and snapshot.nvml is NvmlState.RUNNING and not snapshot.absent
+
+
+def unwell(snapshot):
+    return {gpu for gpu, vitals in snapshot.vitals.items() if vitals.lost or vitals.error}
+
+
+def holders(node):
+    maps = Path("/proc").glob("[0-9]*/maps")
+    mine = (m for m in maps if f"\nPPid:\t{os.getpid()}\n" in attribute(m.with_name("status")))
+    return [path for path in mine if str(node.library) in path.read_text()]
+
+
+def test_the_first_snapshot_is_whole_and_later_ones_differ_but_share_its_machine(node, watch):
+    watched = watch(node)
+    first = watched.until()
+    assert (first.machine, first.warnings, first.rdma_cm) == (GB200, (), True)
+    assert all_well(first)
+    node.set_ecc(0, 2)
+    node.set_remapping(0, pending=True)
+    node.set_remapping(1, failed=True)
+    node.set_recovery_action(1, RecoveryAction.DRAIN_AND_RESET)
+    node.set_fabric(1, True)
+    node.set_fabric(2, False)
+    node.set_fabric(3, True, status=standin.UNKNOWN_ERROR)
+    node.fail(2, standin.NOT_SUPPORTED, "nvmlDeviceGetGpuFabricInfoV")
+    node.set_nvml({"3.recovery_action": None, "3.ecc": None, "3.remap_pending": None})
+    action = RecoveryAction.DRAIN_AND_RESET
+    expected = [
+        replace(WELL, uncorrected_ecc=2, remap_pending=True),
+        replace(WELL, remap_failed=True, recovery_action=action, fabric_ready=True),
+        replace(WELL, fabric_ready=False),
+        Vitals(fabric_ready=False, nvlinks=18, most_nvlinks=18),
+    ]
+    assert watched.until(lambda s: [s.vitals[g] for g in GPU] == expected).machine is first.machine
+    assert all(a != b for a, b in itertools.pairwise(watched.seen))
+
+
+def test_lost_nvlinks_change_the_machine_until_they_return(node, watch):
+    watched = watch(node)
+    watched.until()
+    node.set_link(0, 7, False)
+    snapshot = watched.until(lambda s: s.machine.nvlinks(GPU[0], GPU[1]) == 17)
+    assert snapshot.vitals[GPU[0]] == replace(WELL, nvlinks=17)
+    assert snapshot.machine.nvlinks(GPU[1], GPU[2]) == 18
+    node.set_link(0, 7, True)
+    watched.until(lambda s: s.machine == GB200)
+
+
+def test_xids_name_their_gpu_and_a_storm_does_not_bury_a_rare_one(node, watch):
+    node.set_nvml({"1.events": standin.XID_EVENT, "3.events": None})
+    watched = watch(node)
+    assert "Xids of GPU3 go unheard" in watched.until().warnings[0]
+    node.xid(1, 79)
+    for _ in range(600):
+        node.xid(2, 13)
+    node.xid(None, 62)
+    snapshot = watched.until(lambda s: "Xid 62 named no GPU" in s.warnings[-1])
+    heard = [(xid.gpu, xid.number) for xid in snapshot.xids]
+    assert heard == [(GPU[1], 79)] + [(GPU[2], 13)] * 255
+    assert all(a.serial < b.serial for a, b in itertools.pairwise(snapshot.xids))
+    assert all_well(snapshot)
+
+
+def test_a_failing_event_wait_is_told_and_tried_again(node, watch):
+    node.fail("nvml", standin.UNKNOWN_ERROR, "nvmlEventSetWait_v2")
+    watched = watch(node)
+    assert all_well(watched.until(lambda s: s.warnings and "go unheard" in s.warnings[0]))
+    node.fail("nvml", None, "nvmlEventSetWait_v2")
+    node.xid(0, 48)
+    watched.until(lambda s: s.xids and not s.warnings)
+
+
+def test_gpus_that_fail_hang_or_are_lost_cost_only_themselves_and_recover(node, watch, spawns):
+    watched = watch(node, call_s=0.6)
+    watched.until(all_well)
+    started = len(spawns)
+    for index, outcome in enumerate((standin.UNKNOWN_ERROR, HANG, standin.GPU_IS_LOST)):
+        node.fail(index, outcome)
+    snapshot = watched.until(lambda s: unwell(s) == set(GPU[:3]))
+    assert (snapshot.machine, snapshot.nvml) == (GB200, NvmlState.RUNNING)
+    assert "Unknown Error" in snapshot.vitals[GPU[0]].error
+    assert "no answer" in snapshot.vitals[GPU[1]].error
+    assert snapshot.vitals[GPU[2]] == replace(WELL, lost=True)
+    for index in range(3):
+        node.fail(index, None)
+    watched.until(all_well)
+    assert len(spawns) == started
+
+
+@pytest.mark.parametrize("known", [GB200, None], ids=["known", "unknown"])
+def test_gpus_that_are_sick_at_start_are_carried_or_warned_of_until_they_answer(node, watch, known):
+    node.fail(0, standin.GPU_IS_LOST)
+    node.fail(2, HANG)
+    watched = watch(node, known, straggler_s=0.3)
+    first = watched.until()
+    if known:
+        assert (first.machine, unwell(first), first.absent) == (GB200, {GPU[0], GPU[2]}, {})
+        assert first.vitals[GPU[0]].lost
+    else:
+        assert [gpu.id for gpu in first.machine.gpus] == [GPU[1], GPU[3]]
+        assert [warning[:16] for warning in first.warnings] == [f"GPU{i} is left out" for i in "02"]
+    node.fail(0, None)
+    node.fail(2, None)
+    assert watched.until(all_well).machine == GB200
+
+
+def test_a_start_that_hangs_does_not_hold_back_the_nics(node, watch):
+    node.fail("nvml", HANG)
+    watched = watch(node, Machine.build(GB200.gpus), first_s=0.2)
+    first = watched.until(lambda s: s.machine.nics)
+    assert (first.nvml, first.machine.gpus, unwell(first)) == (NvmlState.STALLED, GB200.gpus, set())
+    node.fail("nvml", None)
+    watched.until(all_well)
+
+
+@pytest.mark.parametrize("outcome", [HANG, standin.CRASH])
+def test_a_stall_blames_no_gpu_until_it_has_lasted_too_long(node, watch, spawns, outcome):
+    watched = watch(node, call_s=0.6, stall_s=0.3)
+    watched.until(all_well)
+    watched.seen.clear()
+    node.set_nvml({f"fault.{index}.*": outcome for index in range(4)})
+    watched.until(lambda s: unwell(s) == set(GPU) and len(spawns) > 1)
+    stalled = watched.seen[0]
+    assert (stalled.nvml, stalled.machine, unwell(stalled)) == (NvmlState.STALLED, GB200, set())
+    assert "as they last were" in stalled.warnings[0]
+    node.set_nvml({f"fault.{index}.*": None for index in range(4)})
+    assert not watched.until(all_well).warnings
+
+
+def test_the_only_gpu_is_blamed_for_its_hang_and_nvml_is_restarted(tmp_path, watch, spawns):
+    node = StandInNode(tmp_path, Machine.build(GB200.gpus[:1]))
+    watched = watch(node, call_s=0.5)
+    watched.until(lambda s: s.nvml is NvmlState.RUNNING)
+    node.fail(0, HANG)
+    assert watched.until(unwell).nvml is NvmlState.RUNNING
+    watched.until(lambda s: len(spawns) > 1)
+    node.fail(0, None)
+    watched.until(lambda s: not unwell(s))
+
+
+def test_release_lets_go_of_nvml_even_when_it_hangs_and_resume_takes_it_up(node, watch):
+    watched = watch(node)
+    before = watched.until()
+    assert holders(node)
+    node.fail(1, HANG)
+    watched.run(watched.monitor.release())
+    assert not holders(node)
+    released = watched.until(lambda s: s.nvml is NvmlState.RELEASED)
+    assert released == replace(before, nvml=NvmlState.RELEASED)
+    node.fail(1, None)
+    node.remove_nic(NIC)
+    watched.until(lambda s: s.absent)
+    assert not holders(node)
+    watched.monitor.resume()
+    watched.until(lambda s: s.nvml is NvmlState.RUNNING)
+
+
+def test_a_node_without_a_driver_is_left_alone_until_one_is_installed(node, watch, spawns):
+    aside = node.library.rename(node.library.with_name("aside"))
+    for path in list(node.roots.dev.glob("nvidia*")):
+        path.unlink()
+    watched = watch(node)
+    assert watched.until().nvml is NvmlState.UNAVAILABLE
+    for nic in GB200.nics:  # time for many retries
+        node.hide_nic(nic)
+        watched.until(lambda s, nic=nic: nic.id in s.absent)
+    assert len(spawns) == 1
+    aside.rename(node.library)
+    watched.until(lambda s: s.machine.gpus == GB200.gpus)
+    shutil.copy(node.library, aside)
+    aside.rename(node.library)
+    watched.until(lambda s: len(spawns) == 3)
+
+
+def test_gpus_may_come_late_go_and_change_index(node, watch):
+    node.list_gpus([])
+    watched = watch(node, GB200)
+    assert watched.until().absent == dict.fromkeys(GPU, Absence.MISSING)
+    node.list_gpus([3, 2, 1])
+    snapshot = watched.until(lambda s: list(s.absent) == [GPU[0]])
+    assert [gpu.name for gpu in snapshot.machine.gpus] == [GPU[0], "GPU2", "GPU1", "GPU0"]
+    watched.monitor.forget(GPU[0])
+    watched.monitor.forget(GPU[1])
+    assert set(watched.until(lambda s: not s.absent).vitals) == set(GPU[1:])
+    node.set_nvml({"0.uuid": "GPU-spare"})
+    snapshot = watched.until(lambda s: "GPU-spare" in s.vitals)
+    assert (set(snapshot.vitals), snapshot.absent) == ({GPU[1], GPU[2], "GPU-spare"}, {})
+
+
+def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads(
+    nics_only, watch, monkeypatch
+):
+    slow = []
+
+    async def ask(patience):
+        slow.append("verbs")
+        return Unavailable("not here")
+
+    monkeypatch.setattr(rdma, "_manages_nvswitches", lambda function: slow.append("vpd") or False)
+    monkeypatch.setattr(verbs, "usable", lambda dev: True)
+    monkeypatch.setattr(verbs, "ask", ask)
+    watched = watch(nics_only)
+    assert "sysfs alone" in watched.until().warnings[-1]
+    slow.clear()
+    [port] = NIC.ports
+    for state, rate, kept in ("DOWN", 10, port.rate_gbps), ("ACTIVE", 50, 50), ("INIT", 10, 50):
+        nics_only.set_port(NIC.name, replace(port, state=state, rate_gbps=rate))
+        expected = (replace(port, state=state, rate_gbps=kept),)
+        watched.until(lambda s, expected=expected: s.machine.devices[NIC.id].ports == expected)
+    assert not slow
+    nics_only.add_nic(plugged_in("mlx5_9", "uverbs9"))
+    watched.until(lambda s: len(slow) > 1)
+    assert slow == ["vpd", "verbs"]
+
+
+def plugged_in(name, uverbs):
+    address = "0000:77:00.0"
+    fields = {"netdevs": (), "umad": (), "issm": ()}
+    return replace(NIC, id=address, pci_address=address, name=name, uverbs=uverbs, **fields)
+
+
+def test_a_nic_in_a_pod_is_hidden_across_a_restart_with_its_present_nodes(nics_only, watch):
+    known = Machine.build(nics=[replace(NIC, uverbs="uverbs40"), *GB200.nics[1:]])
+    nics_only.hide_nic(NIC)
+    watched = watch(nics_only, known)
+    first = watched.until()
+    assert (first.machine, first.absent) == (nics_only.machine, {NIC.id: Absence.HIDDEN})
+    nics_only.remove_nic(NIC)
+    assert watched.until(lambda s: s.absent == {NIC.id: Absence.MISSING}).machine is first.machine
+    nics_only.add_nic(NIC)
+    assert watched.until(lambda s: not s.absent).machine is first.machine
+
+
+def test_a_missing_nic_gives_up_the_name_and_node_that_a_new_one_takes(nics_only, watch):
+    watched = watch(nics_only)
+    watched.until()
+    nics_only.remove_nic(NIC)
+    new = plugged_in(NIC.name, NIC.uverbs)
+    nics_only.add_nic(new)
+    machine = watched.until(lambda s: new.id in s.machine.devices).machine
+    assert machine.find(NIC.name) == new
+    assert machine.devices[NIC.id] == replace(NIC, name=NIC.id, uverbs=None)
+    watched.monitor.forget(NIC.id)
+    watched.until(lambda s: NIC.id not in s.machine.devices)
+
+
+def test_renamed_nics_leave_nothing_behind(nics_only, watch):
+    soft = Nic(id="rxe0", name="rxe0", uverbs="uverbs30", ports=NIC.ports)
+    nics_only.add_nic(soft)
+    known = watch(nics_only).until().machine
+    renamed = {nics_only.rename_nic(soft, "rxe7"), nics_only.rename_nic(NIC, "ibp1s0")}
+    snapshot = watch(nics_only, known).until()
+    assert (set(snapshot.machine.nics), snapshot.absent) == ({*renamed, *GB200.nics[1:]}, {})
+
+
+def test_missing_devices_are_bounded_and_yield_their_slots(nics_only, watch):
+    gone = [Nic(id=f"rxe{n}", name=f"rxe{n}") for n in range(70)]
+    known = Machine.build([replace(GB200.gpus[0], pci_address=NIC.pci_address)], gone)
+    assert set(watch(nics_only, known).until().absent) == {nic.id for nic in gone[-64:]}
+
+
+def test_a_stuck_sysfs_read_never_stops_news_of_gpus(node, watch):
+    state = node.roots.sysfs / "class/infiniband" / NIC.name / "ports/1/state"
+    state.unlink()
+    os.mkfifo(state)
+    writer = os.open(state, os.O_RDWR)  # reads now block until it is closed
+    watched = watch(node, GB200, first_s=0.2)
+    snapshot = watched.until(all_well)
+    assert (snapshot.machine, snapshot.rdma_cm) == (GB200, True)
+    assert "hangs" in snapshot.warnings[0]
+    node.xid(0, 79)
+    watched.until(lambda s: s.xids)
+    node.set_port(NIC.name, NIC.ports[0])
+    os.close(writer)
+    assert watched.until(lambda s: not s.warnings).machine == GB200
+
+
+def test_a_double_bit_event_is_polled_at_once(node, watch):
+    watched = watch(node, poll_s=5, call_s=30)
+    watched.until()
+    node.set_nvml({"0.ecc": 1})  # no event, so this waits for its poll
+    node.set_ecc(1, 1)
+    assert watched.until(lambda s: s.vitals[GPU[1]].uncorrected_ecc).vitals[GPU[0]] == WELL
