@@ -51,7 +51,6 @@ def command(
     log_level: str,
 ) -> None:
     """Offer this node's GPUs and NICs to its kubelet."""
-    logs.configure(log_format, log_level)
     roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
     settings = Options(
         hardware=described(topology) if topology else roots,
@@ -63,4 +62,5 @@ def command(
         kubeconfig=kubeconfig,
         node_name=node_name,
     )
+    logs.configure(log_format, log_level)
     asyncio.run(serve(settings))

@@ -16,6 +16,8 @@ from devplugin.planner.explanation import explain
 
 log = logging.getLogger(__name__)
 
+_RELEASE_SECONDS = 20
+
 
 class Commands:
     def __init__(
@@ -70,6 +72,9 @@ class Commands:
         # An operator who is called away must not leave the GPUs unwatched for good.
         loop = asyncio.get_running_loop()
         self._resumption = loop.call_later(command.seconds, self._monitor.resume)
-        await self._monitor.release()
+        try:
+            await asyncio.wait_for(self._monitor.release(), _RELEASE_SECONDS)
+        except TimeoutError:
+            return Reply(error="our NVML process is stuck in the driver; the node needs a reboot")
         log.warning("NVML is released for %g s; GPU health is not watched", command.seconds)
         return Reply(message=f"NVML is released for {command.seconds:g} s, or until `nvml resume`")
