@@ -1,0 +1,82 @@
+# No image is published: build one and name it here (docs/install.md).
+image:
+  repository: localhost/devplugin
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Configs by name (docs/configuration.md). A node's label `devplugin/config` picks one, and a node
+# without it gets `default`. An edit restarts nothing.
+configs:
+  default:
+    version: 1
+    nics:
+      include: [rails]
+
+# A built-in machine, such as hgx-h100, to offer on every node in place of its own hardware.
+# For trials only: pods get the names of devices that do not exist.
+topology: ""
+
+# The RuntimeClass of NVIDIA's container toolkit, usually `nvidia`. That runtime gives the pod NVML
+# and the right to open the GPUs. Leave it empty where it is the default runtime.
+runtimeClassName: ""
+# A host folder to load NVML from, such as /run/nvidia/driver, in place of the runtime's copy.
+# It gives no right to open the GPUs: that takes the runtime, or `privileged`.
+driverRoot: ""
+# Only for hosts where the runtime cannot grant the GPUs (docs/security.md).
+privileged: false
+# Where SELinux enforces, ordinary containers may not connect to the kubelet's sockets.
+seLinuxOptions:
+  type: spc_t
+
+# The kubelet's --root-dir, which holds pod-resources/.
+kubeletDir: /var/lib/kubelet
+# A stock kubelet keeps this path whatever its --root-dir.
+devicePluginDir: /var/lib/kubelet/device-plugins
+# On the host, so that faults and the last good config outlive the pod.
+stateDir: /var/lib/devplugin
+
+hostNetwork: false
+# For /metrics and the probes.
+port: 9410
+exposePodNames: false
+logFormat: text
+logLevel: info
+
+# With no nodeSelector, affinity or topology, the pods run on nodes that are labelled as having an
+# NVIDIA GPU, or that have the label `devplugin/config`. A pod with nothing to offer is never ready.
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+
+# The memory is shared with the NVML and strategy processes. There is no CPU limit, because the
+# kubelet admits no pod while it waits for a throttled answer.
+resources:
+  requests:
+    cpu: 100m
+    memory: 256Mi
+  limits:
+    memory: 1Gi
+
+podAnnotations: {}
+podLabels: {}
+extraArgs: []  # after `serve`
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# These two need the Prometheus Operator. `labels` are those that your Prometheus selects.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
