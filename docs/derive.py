@@ -64,7 +64,13 @@ def _flags() -> str:
 def _metrics() -> str:
     counts = Counts()
     nothing = Status(
-        not_ready=None, config_error=None, nvml=None, resources=[], devices=[], warnings=[]
+        not_ready=None,
+        config_source="",
+        config_error=None,
+        nvml=None,
+        resources=[],
+        devices=[],
+        warnings=[],
     )
     counts.add_gauges(lambda: nothing, pod_names=True)
     rows = (

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from devplugin.model import Container, Grants, PodName, PodSpec, Role
+from devplugin.offers import Offer
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,6 +41,13 @@ class Subject:
             spec=spec,
             container=container,
         )
+
+    def numa_hint(self, offer: Offer, must_include: frozenset[str]) -> frozenset[int | None] | None:
+        """When the hinted NUMA nodes have too few devices, the kubelet requires all of theirs."""
+        if self.spec is None:
+            return None  # they may as well be an init container's
+        aligned = must_include.difference(self.reusable.get(offer.resource, ()))
+        return frozenset(offer.entries[i].numa_node for i in aligned if i in offer.entries) or None
 
     def __str__(self) -> str:
         if self.pod is None:

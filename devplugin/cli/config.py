@@ -6,9 +6,12 @@ from pathlib import Path
 import click
 import msgspec
 
-from devplugin.cli.inputs import load_config
 from devplugin.cli.options import PATH
-from devplugin.config import Config
+from devplugin.config import Config, fleet, loads
+from devplugin.host.files import read_folder, read_text
+from devplugin.model import InputError
+from devplugin.model.errors import printable
+from devplugin.strategy.registry import Strategies
 
 
 @click.group("config")
@@ -21,10 +24,20 @@ def command() -> None:
 def check(file: Path) -> None:
     """Check FILE as `serve` would. Exits 2 if it would be refused.
 
-    To see which NICs it selects on a machine, run `devplugin topo --config FILE`.
+    FILE may also be a folder of named configs, or a ConfigMap's manifest. To see which
+    NICs it selects on a machine, run `devplugin topo --config FILE`.
     """
-    load_config(file)
-    click.echo(f"{file}: ok")
+    entries = read_folder(file) if file.is_dir() else fleet.in_manifest(read_text(file), str(file))
+    texts = (
+        {str(file): read_text(file)}
+        if entries is None
+        else {f"{file}/{k}": entries[k] for k in sorted(entries)}
+    )
+    if not texts:
+        raise InputError(f"{file}: this folder holds no config")
+    for source, text in texts.items():
+        loads(text, source, Strategies)
+        click.echo(printable(f"{source}: ok"))
 
 
 @command.command()

@@ -4,15 +4,18 @@ import asyncio
 from pathlib import Path
 
 from devplugin import formats
-from devplugin.config import Config, loads
+from devplugin.config import Config, fleet, loads
 from devplugin.formats.builtin import MACHINES
 from devplugin.hardware import Roots, discover
-from devplugin.host.files import read_text
+from devplugin.host.files import read_folder, read_text
 from devplugin.model import InputError, Snapshot
 from devplugin.strategy.registry import Strategies
 
 
 def load_config(path: Path | None) -> Config:
+    """Of a folder of named configs, the default."""
+    if path and path.is_dir():
+        path /= fleet.pick(read_folder(path), fleet.DEFAULT, str(path))
     return loads(read_text(path), str(path), Strategies) if path else Config()
 
 

@@ -25,7 +25,7 @@ def output(command: F) -> F:
 
 
 def config(command: F) -> F:
-    return flag("--config", type=PATH, help="A YAML config; without one, the defaults.")(command)
+    return flag("--config", type=PATH, help="A YAML config, or a folder of named ones.")(command)
 
 
 def state_dir(command: F) -> F:

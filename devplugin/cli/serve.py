@@ -1,6 +1,7 @@
 """`devplugin serve`: the plugin itself."""
 
 import asyncio
+import re
 from pathlib import Path
 
 import click
@@ -24,8 +25,22 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
     return host.strip("[]"), int(port)
 
 
+def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, str] | None:
+    if not text:
+        return None
+    if not (match := re.fullmatch(r"([-a-z0-9]+)/([-.a-z0-9]+)", text)):
+        raise click.BadParameter(f"{text!r} is not NAMESPACE/NAME")
+    return match[1], match[2]
+
+
 @click.command("serve")
 @options.config
+@flag(
+    "--config-map",
+    metavar="NAMESPACE/NAME",
+    callback=_qualified,
+    help="Watch this ConfigMap of named configs.",
+)
 @options.hardware
 @flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
 @options.state_dir
@@ -37,6 +52,7 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
 @flag("--log-level", type=click.Choice(_LEVELS), default="info", help="The least that is logged.")
 def command(
     config: Path | None,
+    config_map: tuple[str, str] | None,
     topology: str | None,
     sysfs_root: Path,
     dev_root: Path,
@@ -57,6 +73,7 @@ def command(
         kubelet_dir=kubelet_dir,
         state_dir=state_dir,
         config=config,
+        config_map=config_map,
         listen=listen,
         expose_pod_names=expose_pod_names,
         kubeconfig=kubeconfig,

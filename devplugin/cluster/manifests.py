@@ -23,7 +23,6 @@ class _Metadata(msgspec.Struct, rename="camel"):
     name: str = ""
     namespace: str = ""
     uid: str = ""
-    resource_version: str = ""
     annotations: _Annotations | None = None
 
 
@@ -84,16 +83,6 @@ class Pod(msgspec.Struct):
             finished=status.phase in ("Succeeded", "Failed"),
             strategy=metadata.annotations.strategy if metadata.annotations else None,
         )
-
-
-class PodList(msgspec.Struct):
-    metadata: _Metadata
-    items: list[Pod] | None = None
-
-
-class WatchEvent(msgspec.Struct):
-    type: str
-    object: msgspec.Raw
 
 
 def quantity(text: str) -> int:

@@ -2,26 +2,21 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from urllib.parse import quote
 
 from msgspec import DecodeError
 from msgspec.json import decode
 
-from devplugin.cluster.api import Api, ApiError, Status
-from devplugin.cluster.manifests import Pod, PodList, WatchEvent
+from devplugin.cluster.api import Api, ApiError
+from devplugin.cluster.manifests import Pod
+from devplugin.cluster.watch import Watch
 from devplugin.model import PodName, PodSpec
 
 log = logging.getLogger(__name__)
 
-_LIST_SECONDS = 30.0
-_WATCH_SECONDS = 120  # the server then ends it, so a longer silence is a dead connection
-_FIRST_PAUSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 15.0
 _HEAD_START_SECONDS = 0.002
 _CONCURRENT_GETS = 8
 # No watch may ever tell us that a fetched pod was deleted.
@@ -50,36 +45,26 @@ class _Fetch:
 
 class Pods:
     def __init__(self, api: Api) -> None:
-        self.watching = False
-        """Whether a watch is open. While none is, `specs` may be out of date."""
         self._api = api
-        self._selector = {"fieldSelector": f"spec.nodeName={api.node_name}"}
+        query = {"fieldSelector": f"spec.nodeName={api.node_name}"}
+        what = f"the pods of node {api.node_name}"
+        self._watch = Watch(api, "/api/v1/pods", query, Pod, self, what=what)
         self._specs: dict[PodName, PodSpec] = {}
         self._expiries: dict[PodName, asyncio.TimerHandle] = {}
         self._fetches: set[_Fetch] = set()
         self._gets: set[asyncio.Task[None]] = set()
-        self._trouble: str | None = None
 
     @property
     def specs(self) -> Mapping[PodName, PodSpec]:
         return self._specs
 
+    @property
+    def watching(self) -> bool:
+        """Whether a watch is open. While none is, `specs` may be out of date."""
+        return self._watch.live
+
     async def run(self) -> None:
-        """Lists and watches until cancelled, whatever the API server does."""
-        pause, version = _FIRST_PAUSE_SECONDS, None
-        while True:
-            started = time.monotonic()
-            try:
-                version = await self._watch(version or await self._list())
-            except (ApiError, DecodeError) as error:
-                version = None
-                self._report(error)
-            if time.monotonic() - started > _LONGEST_PAUSE_SECONDS:
-                pause = _FIRST_PAUSE_SECONDS
-                if version:
-                    continue
-            await asyncio.sleep(pause * random.uniform(0.5, 1))  # all nodes lost it at once
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        await self._watch.run()
 
     async def fetch(self, names: Collection[PodName], seconds: float) -> None:
         """Brings these pods' specs up to date, as far as `seconds` allow. Never raises."""
@@ -123,46 +108,18 @@ class Pods:
             return None
         return pod.to_model() if pod.spec.node_name == self._api.node_name else None
 
-    async def _list(self) -> str:
-        # Version 0 is served from the API server's cache; any other may scan all pods in etcd.
-        query = {**self._selector, "resourceVersion": "0"}
-        pods = decode(await self._api.get("/api/v1/pods", query, _LIST_SECONDS), type=PodList)
-        listed = {spec.name: spec for spec in map(Pod.to_model, pods.items or ())}
+    def replace(self, objects: list[Pod]) -> None:
+        listed = {spec.name: spec for spec in map(Pod.to_model, objects)}
         for name in self._specs.keys() - listed.keys() - self._expiries.keys():
             self._delete(self._specs[name])
         for spec in listed.values():
             self._store(spec)
-        return pods.metadata.resource_version
 
-    async def _watch(self, version: str) -> str:
-        """Follows one watch to its end, and returns the version to resume from."""
-        query = self._selector | {
-            "watch": "true",
-            "resourceVersion": version,
-            "allowWatchBookmarks": "true",
-            "timeoutSeconds": str(_WATCH_SECONDS),
-        }
-        try:
-            async with self._api.stream("/api/v1/pods", query, _WATCH_SECONDS + 15) as lines:
-                self.watching = True
-                if self._trouble != "":
-                    self._trouble = ""
-                    log.info("Watching the pods of node %s", self._api.node_name)
-                async for line in lines:
-                    version = self._apply(decode(line, type=WatchEvent))
-        finally:
-            self.watching = False
-        return version
+    def put(self, changed: Pod) -> None:
+        self._store(changed.to_model())
 
-    def _apply(self, event: WatchEvent) -> str:
-        if event.type == "ERROR":
-            raise decode(event.object, type=Status).error()
-        pod = decode(event.object, type=Pod)
-        if event.type == "DELETED":
-            self._delete(pod.to_model())
-        elif event.type != "BOOKMARK":
-            self._store(pod.to_model())
-        return pod.metadata.resource_version
+    def delete(self, gone: Pod) -> None:
+        self._delete(gone.to_model())
 
     def _store(self, spec: PodSpec) -> None:
         if expiry := self._expiries.pop(spec.name, None):
@@ -186,9 +143,3 @@ class Pods:
             del self._specs[spec.name]
             if expiry := self._expiries.pop(spec.name, None):
                 expiry.cancel()
-
-    def _report(self, error: ApiError | DecodeError) -> None:
-        code = error.code if isinstance(error, ApiError) else None
-        if code != HTTPStatus.GONE and self._trouble != str(code):
-            self._trouble = str(code)
-            log.warning("Cannot watch this node's pods, and will keep trying: %s", error)

@@ -67,14 +67,14 @@ def _without_tabs(text: str) -> list[str]:
 def _load(text: str, source: str, check: Callable[[Config], object]) -> Config:
     reader = _Reader()
     try:
-        config: Config = reader.read(_compose(text, source), Config, ())
+        config: Config = reader.read(compose(text, source), Config, ())
         check(config)
     except Invalid as error:
         raise InputError(f"{source}: {reader.place(error.path)}{error}") from None
     return config
 
 
-def _compose(text: str, source: str) -> Node:
+def compose(text: str, source: str) -> Node:
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):  # composing recurses; parsing does not

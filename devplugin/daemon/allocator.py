@@ -37,14 +37,16 @@ class Allocator:
 
         found = await self._admissions.find(resource, size, self._node.config)
         holdings, offers = self._admissions.holdings, self._node.offers.resources
-        hint = holdings.correct(offers[resource], ids, must) if resource in offers else None
+        hint = None
+        if offer := offers.get(resource):
+            hint = holdings.correct(offer, ids, must) or found.subject.numa_hint(offer, must)
         question = Question(
             resource=resource,
             size=size,
             available=ids,
             must_include=must,
             subject=found.subject,
-            free={name: holdings.free(offer) for name, offer in offers.items()},
+            free={name: holdings.free(each) for name, each in offers.items()},
             numa_hint=hint,
             fallbacks=found.fallbacks,
         )

@@ -13,6 +13,7 @@ from devplugin.daemon import http
 from devplugin.daemon.admissions import Admissions
 from devplugin.daemon.allocator import Allocator
 from devplugin.daemon.commands import Commands
+from devplugin.daemon.config_origin import origin
 from devplugin.daemon.config_source import ConfigSource
 from devplugin.daemon.memory import Memory
 from devplugin.daemon.metrics import Counts
@@ -35,6 +36,8 @@ class Options:
     kubelet_dir: Path
     state_dir: Path
     config: Path | None = None
+    config_map: tuple[str, str] | None = None
+    """Its namespace and name."""
     listen: tuple[str, int] | None = None
     expose_pod_names: bool = False
     kubeconfig: Path | None = None
@@ -44,7 +47,8 @@ class Options:
 
 async def serve(options: Options) -> None:
     """Returns on SIGTERM or SIGINT. Raises InputError only before it has offered anything."""
-    source = ConfigSource(options.config, options.state_dir)
+    api = cluster.connect(options.kubeconfig, options.node_name)
+    source = ConfigSource(origin(options.config, api, options.config_map), options.state_dir)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, stop.set)
@@ -52,11 +56,13 @@ async def serve(options: Options) -> None:
 
     async with contextlib.AsyncExitStack() as cleanup:
         pods, events, monitor = None, None, None
-        if api := cluster.connect(options.kubeconfig, options.node_name):
+        if api:
             cleanup.push_async_callback(api.close)
             pods, events = cluster.Pods(api), cluster.Events(api)
         else:
             log.warning("No API server, so what else a container wants has to be guessed")
+        cleanup.push_async_callback(source.close)
+        await source.start()
         pod_resources = PodResources(options.kubelet_dir)
         cleanup.push_async_callback(pod_resources.close)
         sandbox = await cleanup.enter_async_context(Sandbox())

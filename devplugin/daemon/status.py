@@ -34,6 +34,7 @@ class DeviceStatus:
 class Status:
     version: int = 1
     not_ready: str | None
+    config_source: str
     config_error: str | None
     nvml: NvmlState | None
     """None on a described machine."""

@@ -28,6 +28,7 @@ class View:
     def status(self) -> Status:
         return Status(
             not_ready=self.not_ready(),
+            config_source=self.source.current.source,
             config_error=self.source.error,
             nvml=None if self.node.snapshot.described else self.node.snapshot.nvml,
             resources=list(self._resources(self.plugins.streaming)),

@@ -8,6 +8,7 @@ from pathlib import Path
 from devplugin.model import InputError
 
 MAX_BYTES = 4 << 20
+MAX_FILES = 256
 
 
 def read_text(path: Path) -> str:
@@ -26,6 +27,19 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line}: not UTF-8 text; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_folder(path: Path) -> dict[str, str]:
+    """Its files by name. A mounted ConfigMap keeps its own affairs in names with a leading dot."""
+    try:
+        files = [
+            file for file in path.iterdir() if not file.name.startswith(".") and file.is_file()
+        ]
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from None
+    if len(files) > MAX_FILES:
+        raise InputError(f"{path}: more than the limit of {MAX_FILES} files")
+    return {file.name: read_text(file) for file in files}
 
 
 def write_atomically(path: Path, text: str) -> None:

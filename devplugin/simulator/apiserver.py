@@ -13,6 +13,7 @@ from devplugin.kubelet.changes import Changes
 from devplugin.model import Container, PodName, PodSpec, Role
 
 _Json = dict[str, Any]
+_PODS = "/api/v1/pods"
 _POD_PATH = re.compile(r"/api/v1/namespaces/([^/]+)/pods/([^/]+)")
 
 
@@ -30,7 +31,8 @@ class ApiServer:
         """The verb of each request so far: "get", "list" or "watch"."""
         self.posted_events: list[_Json] = []
         self._pods: dict[PodName, _Json] = {}
-        self._events: list[bytes] = []
+        self._objects: dict[str, _Json] = {}  # others, one to a collection's path
+        self._events: list[tuple[str, bytes]] = []
         self._oldest_version = 0
         self._watches_held = False
         self._changes = Changes()
@@ -71,10 +73,17 @@ class ApiServer:
     def put(self, pod: PodSpec) -> None:
         kind = "MODIFIED" if pod.name in self._pods else "ADDED"
         self._pods[pod.name] = _manifest(pod, self.node_name)
-        self._publish(kind, self._pods[pod.name])
+        self._publish(_PODS, kind, self._pods[pod.name])
 
     def delete(self, name: PodName) -> None:
-        self._publish("DELETED", self._pods.pop(name))
+        self._publish(_PODS, "DELETED", self._pods.pop(name))
+
+    def label_node(self, labels: dict[str, str]) -> None:
+        self._set("/api/v1/nodes", {"metadata": {"name": self.node_name, "labels": labels}})
+
+    def put_config_map(self, namespace: str, name: str, data: dict[str, str]) -> None:
+        config_map = {"metadata": {"name": name}, "data": data}
+        self._set(f"/api/v1/namespaces/{namespace}/configmaps", config_map)
 
     def hold_watches(self, held: bool = True) -> None:
         """Makes watches lag: they stay open, and send nothing until released."""
@@ -85,9 +94,13 @@ class ApiServer:
         """Forgets the history, so that a watch that lags ends with 410 Gone."""
         self._oldest_version = len(self._events)
 
-    def _publish(self, kind: str, pod: _Json) -> None:
-        pod["metadata"]["resourceVersion"] = str(len(self._events) + 1)
-        self._events.append(_line({"type": kind, "object": pod}))
+    def _set(self, path: str, value: _Json) -> None:
+        self._objects[path] = value
+        self._publish(path, "MODIFIED", value)
+
+    def _publish(self, path: str, kind: str, value: _Json) -> None:
+        value["metadata"]["resourceVersion"] = str(len(self._events) + 1)
+        self._events.append((path, _line({"type": kind, "object": value})))
         self._changes.notify()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -112,7 +125,7 @@ class ApiServer:
                 start += "Content-Type: application/json\r\n"
                 if body is None:
                     writer.write(f"{start}Connection: close\r\n\r\n".encode())
-                    await self._watch(writer, int(query.get("resourceVersion", 0)))
+                    await self._watch(writer, url.path, int(query.get("resourceVersion", 0)))
                     return
                 writer.write(f"{start}Content-Length: {len(body)}\r\n\r\n".encode() + body)
                 await writer.drain()
@@ -125,7 +138,7 @@ class ApiServer:
             self.posted_events.append(json.loads(sent))
             return HTTPStatus.CREATED, sent
         one = _POD_PATH.fullmatch(path)
-        if method != "GET" or not (one or path == "/api/v1/pods"):
+        if method != "GET" or not (one or path == _PODS or path in self._objects):
             return _failure(HTTPStatus.FORBIDDEN)
         verb = "get" if one else "watch" if query.get("watch") in ("1", "true") else "list"
         self.requests.append(verb)
@@ -134,14 +147,17 @@ class ApiServer:
         if one:
             pod = self._pods.get(PodName(unquote(one[1]), unquote(one[2])))
             return (HTTPStatus.OK, _line(pod)) if pod else _failure(HTTPStatus.NOT_FOUND)
-        if query.get("fieldSelector") != f"spec.nodeName={self.node_name}":
+        items, selector = list(self._pods.values()), f"spec.nodeName={self.node_name}"
+        if only := self._objects.get(path):
+            items, selector = [only], f"metadata.name={only['metadata']['name']}"
+        if query.get("fieldSelector") != selector:
             return _failure(HTTPStatus.BAD_REQUEST)
         if verb == "watch":
             return HTTPStatus.OK, None
-        metadata, items = {"resourceVersion": str(len(self._events))}, list(self._pods.values())
-        return HTTPStatus.OK, _line({"kind": "PodList", "metadata": metadata, "items": items})
+        metadata = {"resourceVersion": str(len(self._events))}
+        return HTTPStatus.OK, _line({"metadata": metadata, "items": items})
 
-    async def _watch(self, writer: asyncio.StreamWriter, seen: int) -> None:
+    async def _watch(self, writer: asyncio.StreamWriter, path: str, seen: int) -> None:
         def has_news() -> bool:
             return len(self._events) > seen and not self._watches_held
 
@@ -149,7 +165,7 @@ class ApiServer:
             if seen < self._oldest_version:
                 writer.write(_line({"type": "ERROR", "object": _status(HTTPStatus.GONE)}))
                 return
-            writer.write(b"".join(self._events[seen:]))
+            writer.write(b"".join(line for at, line in self._events[seen:] if at == path))
             seen = len(self._events)
             await writer.drain()
 

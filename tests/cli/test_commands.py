@@ -28,6 +28,16 @@ def test_config_check_passes_a_good_file_and_places_the_fault_in_a_bad_one(tmp_p
     assert f"{path}: line 2: strategy: unknown strategy 'sprad'" in result.stderr
 
 
+def test_config_check_reads_every_config_of_a_folder_or_a_configmap(tmp_path):
+    (tmp_path / "a.yaml").write_text("version: 1")
+    (tmp_path / "b.yaml").write_text("nics: 3")
+    assert "b.yaml: line 1: nics:" in run("config", "check", tmp_path).stderr
+    manifest = "kind: ConfigMap\ndata:\n  a.yaml: 'version: 1'\n  b.yaml: |\n    nics: 3\n"
+    (tmp_path / "map").write_text(manifest)
+    result = run("config", "check", tmp_path / "map")
+    assert ("a.yaml: ok" in result.stdout, "b.yaml: line 1: nics:" in result.stderr) == (True, True)
+
+
 def test_the_schema_describes_the_settings():
     assert (
         "affinityLevels"

@@ -1,5 +1,6 @@
 import pytest
 
+from devplugin.daemon.config_origin import File
 from devplugin.daemon.config_source import ConfigSource
 from devplugin.model import InputError
 from tests.support.daemon import bench, node
@@ -52,9 +53,10 @@ async def test_a_bad_edit_keeps_the_last_good_config_across_a_restart(bad, caplo
             await n.kubelet.wait_for(NIC, lambda nics: len(nics) == 10)
 
 
-def test_a_bad_config_with_no_good_one_before_it_is_an_error(tmp_path):
+@in_loop
+async def test_a_bad_config_with_no_good_one_before_it_is_an_error(tmp_path):
     (tmp_path / "config.yaml").write_text("strategy: nope")
     (tmp_path / "last-good-config.json").write_text("{")
     with pytest.raises(InputError, match="line 1: strategy: unknown strategy 'nope'"):
-        ConfigSource(tmp_path / "config.yaml", tmp_path)
+        await ConfigSource(File(tmp_path / "config.yaml"), tmp_path).start()
     assert (tmp_path / "last-good-config.json.damaged").read_text() == "{"

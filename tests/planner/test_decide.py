@@ -101,3 +101,12 @@ def test_the_other_resource_stays_on_the_hinted_numa_node():
 
 def test_a_decision_survives_pickling():
     assert pickle.loads(pickle.dumps(decision())) == decision()
+
+
+def test_required_devices_that_no_init_container_left_reveal_the_hint():
+    offered = offer(Snapshot(machine=MACHINE), loads("version: 1", "config")).resources[GPU]
+    required, spec = frozenset({"GPU6", "GPU7"}), pod("p")
+    assert Subject(wants={}, spec=spec).numa_hint(offered, required) == {1}
+    assert (
+        Subject(wants={}, spec=spec, reusable={GPU: required}).numa_hint(offered, required) is None
+    )

@@ -56,11 +56,11 @@ class Bench:
     @contextlib.asynccontextmanager
     async def serving(self, hardware=None, api=True, **options):
         """In this process, so that `caplog` sees its log."""
+        options.setdefault("config", self.root / "config.yaml")
         options = Options(
             hardware=hardware or Snapshot(machine=self.machine, described=True),
             kubelet_dir=self.root,
             state_dir=self.root / "state",
-            config=self.root / "config.yaml",
             kubeconfig=self.api.kubeconfig if api else None,
             node_name=self.api.node_name,
             **options,

@@ -39,6 +39,7 @@ def _summary(status: Status, width: int) -> Iterator[Text]:
         yield from hanging(f"{r.name}: ", f"{counts}; strategy {r.strategy}", width)
     if status.nvml:
         yield Text(f"NVML: {status.nvml}")
+    yield from hanging("Config: ", status.config_source, width)
     if status.config_error:
         yield from hanging("Config refused: ", status.config_error, width)
     for warning in status.warnings:

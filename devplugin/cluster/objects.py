@@ -1,0 +1,55 @@
+"""Single objects that we follow: this node, and the ConfigMap."""
+
+from __future__ import annotations
+
+from typing import Generic, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from devplugin.cluster.api import Api
+from devplugin.cluster.watch import Watch
+
+T = TypeVar("T")
+
+
+class Metadata(msgspec.Struct):
+    name: str = ""
+    uid: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Node(msgspec.Struct):
+    metadata: Metadata
+
+
+class ConfigMap(msgspec.Struct):
+    data: dict[str, str] = {}
+
+
+class Followed(Generic[T]):
+    def __init__(self, api: Api, path: str, name: str, shape: type[T]) -> None:
+        self.latest: T | None = None
+        """As last seen. It stays when the object is deleted, or the API server goes."""
+        query = {"fieldSelector": f"metadata.name={name}"}
+        self.watch = Watch(api, path, query, shape, self, what=f"{shape.__name__} {name}")
+
+    def replace(self, objects: list[T]) -> None:
+        for only in objects:
+            self.put(only)
+
+    def put(self, changed: T) -> None:
+        self.latest = changed
+
+    def delete(self, gone: T) -> None:
+        pass
+
+
+def follow_node(api: Api) -> Followed[Node]:
+    return Followed(api, "/api/v1/nodes", api.node_name, Node)
+
+
+def follow_config_map(api: Api, namespace: str, name: str) -> Followed[ConfigMap]:
+    path = f"/api/v1/namespaces/{quote(namespace, safe='')}/configmaps"
+    return Followed(api, path, name, ConfigMap)
