@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test guest lint docs protos
+.PHONY: demo test guest lint docs protos image lock packaging
 
 demo: .venv/installed
 	$(BIN)/devplugin demo
@@ -20,6 +20,24 @@ guest: .venv/guest/installed
 	/usr/bin/python3 -m venv --system-site-packages .venv/guest
 	.venv/guest/bin/pip install --quiet --disable-pip-version-check --editable '.[test]'
 	@touch $@
+
+# build/image.tar, with no registry. Needs the Debian packages in tests/e2e/packages.txt.
+image:
+	tests/e2e/build-image.sh
+
+# The image's pins. They move only where pyproject.toml demands it, or with LOCK_FLAGS=--upgrade.
+LOCK = .venv/lock/bin/uv pip compile --quiet --generate-hashes --python-version 3.11 \
+	--python-platform linux --custom-compile-command 'make lock' $(LOCK_FLAGS)
+lock: .venv/lock/bin/uv
+	$(LOCK) pyproject.toml -o deploy/requirements.txt
+	echo 'setuptools>=70.1' | $(LOCK) - -o deploy/requirements-build.txt
+
+.venv/lock/bin/uv:
+	$(PYTHON) -m venv .venv/lock
+	.venv/lock/bin/pip install --quiet --disable-pip-version-check uv
+
+packaging:
+	PYTHON=$(PYTHON) tests/packaging.sh
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
