@@ -1,9 +1,10 @@
 # Debian's Python, because no other can import Debian's pyverbs.
 FROM docker.io/library/debian:bookworm-slim AS system
+# pyverbs drags in udev, which never runs here and whose hardware database takes 20 MB.
 RUN apt-get -qq update \
     && DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
         ibverbs-providers libstdc++6 python3 python3-pyverbs \
-    && rm -rf /var/lib/apt/lists/* /var/cache/apt/* /var/log/apt/*
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/* /var/log/apt/* /usr/lib/udev/hwdb.*
 
 # pip lives in an environment of its own, which stays behind.
 FROM system AS tools

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Build the Dockerfile with no registry, into build/image.tar as lab.invalid/devplugin:e2e.
 #
-# mmdebstrap makes a stand-in for the base image, once. The host's Debian mirrors, pip index,
-# proxies and CA certificates are mounted while the steps run, and are no part of the image.
+# mmdebstrap makes a stand-in for the base image, once, and it takes that image's name in buildah's
+# store. The host's Debian mirrors, pip index, proxies and CA certificates are mounted while the
+# steps run, and are no part of the image.
 #
 # Needs root on Debian 12, with the packages in packages.txt and current apt lists.
 set -euo pipefail
@@ -47,6 +48,7 @@ apt-get indextargets --format 'deb $(REPO_URI) $(CODENAME) main' 'Origin: Debian
 if [ ! -f "$rootfs" ]; then
     # shellcheck disable=SC2016  # mmdebstrap passes the root as $1
     mmdebstrap --quiet --variant=minbase --format=tar \
+        --hook-dir=/usr/share/mmdebstrap/hooks/merged-usr \
         --dpkgopt='path-exclude=/usr/share/doc/*' \
         --dpkgopt='path-include=/usr/share/doc/*/copyright' \
         --dpkgopt='path-exclude=/usr/share/info/*' \
