@@ -36,11 +36,12 @@ def search(
 ) -> Placement:
     """The best placement that avoids all the devices of at least one of `bars`."""
     candidates = sum(len(demand.candidates) for demand in request.demands)
-    problem = Problem(request, objective_for(request.machine, (candidates | 63) + 1))
+    width = max(candidates, len(request.machine.devices)) | 63  # so that few differ
+    problem = Problem(request, objective_for(request.machine, width))
     alternatives = [problem.wants(without=barred) for barred in bars]
     score, proven = None, False
     with suppress(Exhausted):
-        budget = Budget()
+        budget = Budget(candidates)
         score, proven = max(best_choice(problem, wants, budget) for wants in alternatives), True
     if score is None:
         score = max(_one_at_a_time(problem, wants) for wants in alternatives)

@@ -2,7 +2,8 @@
 
 import time
 
-STEPS = 200_000  # each about 0.1 microseconds
+STEPS = 140_000  # each 0.1 to 0.2 microseconds
+_MANY_CANDIDATES = 48  # beyond it steps cost more, and time must be left for a second attempt
 SECONDS = 0.04  # the backstop, for a starved CPU
 _STEPS_BETWEEN_LOOKS = 25_000  # an everyday search ends before the first
 
@@ -12,7 +13,8 @@ class Exhausted(Exception):
 
 
 class Budget:
-    def __init__(self) -> None:
+    def __init__(self, candidates: int) -> None:
+        self._limit = STEPS if candidates <= _MANY_CANDIDATES else STEPS // 2
         self._spent = 0
         self._next_look = _STEPS_BETWEEN_LOOKS
         self._deadline = time.monotonic() + SECONDS
@@ -20,6 +22,6 @@ class Budget:
     def spend(self, steps: int) -> None:
         self._spent += steps
         if self._spent > self._next_look:
-            if self._spent > STEPS or time.monotonic() > self._deadline:
+            if self._spent > self._limit or time.monotonic() > self._deadline:
                 raise Exhausted
-            self._next_look = min(self._spent + _STEPS_BETWEEN_LOOKS, STEPS)
+            self._next_look = min(self._spent + _STEPS_BETWEEN_LOOKS, self._limit)

@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, combinations
 
 from devplugin.strategy.search.budget import Budget
 from devplugin.strategy.search.counts import BITS, MASK, total
@@ -47,12 +47,17 @@ class _Search:
         self._at: dict[int, list[tuple[bool, int, Item]]] = {}  # by device: of GPUs?, shift, item
         self._hoped_for = sum({item.device_bit for want in hoped_for for item in want.items})
         self._hoped_count = sum(want.size for want in hoped_for)
-        self._unlinked: dict[int, int] = {}
+        self._linked: dict[int, int] = {}
         for number, want in enumerate(want for want in wants if want.of_gpus):
             self._add_gpus(want, 1 << BITS * number)
         for number, want in enumerate(want for want in wants if not want.of_gpus):
             self._add_nics(want, BITS * number)
         self._offered = sum(self._at)
+        islands = [self.objective.fabric.island_of[lot.twins] for lot in self.lots]
+        masks = dict.fromkeys(islands, 0)
+        for island, lot in zip(islands, self.lots, strict=True):
+            masks[island] += MASK * lot.unit
+        self._islands = [masks[island] for island in islands]  # by lot, all its island's counts
 
     def _add_gpus(self, want: Want, demand_unit: int) -> None:
         self.gpus_wanted += want.size * demand_unit
@@ -109,25 +114,31 @@ class _Search:
         idle = group.devices & self.idle
         idle_gpus = (idle & self.objective.gpus).bit_count()
         idle_nics = idle.bit_count() - idle_gpus
-        taken, unlinked, value = total(gpus), self.unlinked_pairs(gpus), group.value
+        taken, value = total(gpus), group.value
+        unlinked = pairs(taken) - self.linked_pairs(gpus)
         hoped = min(taken, self._hoped_count, (group.devices & self._hoped_for).bit_count())
-        self.spend(_STEPS_FOR_A_CALL + 3 * len(table))
+        self.spend(_STEPS_FOR_A_CALL + taken + 3 * len(table))
         for nics in table:
             n = nics % MASK + hoped
             table[nics] += value(taken, n, idle_gpus - taken, idle_nics - n, unlinked)
 
-    def unlinked_pairs(self, gpus: int) -> int:
-        if gpus not in self._unlinked:
-            weights = self.objective.fabric.weights
-            taken = [(lot.twins, n) for lot in self.lots if (n := gpus // lot.unit & MASK)]
-            self.spend(len(self.lots) + len(taken) ** 2)
-            self._unlinked[gpus] = sum(
-                pairs(n) if position == 0 else n * m
-                for start, (one, n) in enumerate(taken)
-                for position, (other, m) in enumerate(taken[start:])
-                if not weights[one][other]
-            )
-        return self._unlinked[gpus]
+    def linked_pairs(self, gpus: int) -> int:
+        """The pairs that NVLink joins, summed island by island."""
+        linked = 0
+        while gpus:
+            part = gpus & self._islands[(gpus.bit_length() - 1) // BITS]
+            if part not in self._linked:
+                self._linked[part] = self._linked_in_island(part)
+            linked += self._linked[part]
+            gpus -= part
+        return linked
+
+    def _linked_in_island(self, gpus: int) -> int:
+        weights = self.objective.fabric.weights
+        taken = [(lot.twins, n) for lot in self.lots if (n := gpus // lot.unit & MASK)]
+        self.spend(2 * len(self.lots) + len(taken) ** 2)
+        within = sum(pairs(n) for twins, n in taken if weights[twins][twins])
+        return within + sum(n * m for (a, n), (b, m) in combinations(taken, 2) if weights[a][b])
 
 
 class _Part:
@@ -196,33 +207,42 @@ class _Joined(_Part):
         self.most_nics = left.most_nics + right.most_nics
         self._nics = search.possible_nics(self)
         both = left.lots & right.lots
-        self._shared = [shift for shift in range(0, both.bit_length(), BITS) if both >> shift & 1]
+        limits = left.least_gpus, left.most_gpus, right.least_gpus, right.most_gpus
+        self._shared = [
+            (shift, *(limit >> shift & MASK for limit in limits))
+            for shift in range(0, both.bit_length(), BITS)
+            if both >> shift & 1
+        ]
 
     def _splits(self, gpus: int) -> list[int]:
         """The shares of `gpus` that the left part can take, leaving the right a possible rest."""
-        left, right = self._left, self._right
-        splits = [gpus & left.lots & ~right.lots]
-        for shift in self._shared:
-            n = gpus >> shift & MASK
-            least = max(left.least_gpus >> shift & MASK, n - (right.most_gpus >> shift & MASK))
-            most = min(left.most_gpus >> shift & MASK, n - (right.least_gpus >> shift & MASK))
-            self.search.spend(len(splits) * (most - least + 1))
-            splits = [split + (k << shift) for split in splits for k in range(least, most + 1)]
-        return splits
+        base, extras = gpus & self._left.lots & ~self._right.lots, [0]
+        for shift, left_least, left_most, right_least, right_most in self._shared:
+            if n := gpus >> shift & MASK:
+                least, most = max(left_least, n - right_most), min(left_most, n - right_least)
+                base += least << shift
+                if most > least:
+                    self.search.spend(len(extras) * (most - least + 1))
+                    extras = [e + (k << shift) for e in extras for k in range(most - least + 1)]
+        return [base + extra for extra in extras]
 
     def _choose(self, gpus: int) -> Table:
-        best: Table = {}
+        floor = self.search.objective.scale.floor
+        best = dict.fromkeys(self._nics, floor)
         for split in self._splits(gpus):
-            small, large = self._left.table(split), self._right.table(gpus - split)
-            if len(small) > len(large):
-                small, large = large, small
-            self.search.spend(_STEPS_FOR_A_CALL + len(small) * len(self._nics))
-            for nics in self._nics:
-                top = best.get(nics)
-                for some, score in small.items():
-                    rest = large.get(nics - some)
-                    if rest is not None and (top is None or score + rest > top):
-                        top = score + rest
-                if top is not None:
-                    best[nics] = top
+            left, right = self._left.table(split), self._right.table(gpus - split)
+            self.search.spend(_STEPS_FOR_A_CALL + len(left) * min(len(right), len(best)))
+            if len(best) < len(right):  # near the root, few totals are of any use
+                for nics in best:
+                    for some, score in left.items():
+                        if (
+                            nics - some in right
+                            and (both := score + right[nics - some]) > best[nics]
+                        ):
+                            best[nics] = both
+            else:
+                for some, score in left.items():
+                    for more, rest in right.items():
+                        if (nics := some + more) in best and score + rest > best[nics]:
+                            best[nics] = score + rest
         return best

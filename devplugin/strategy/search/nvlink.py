@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import heapq
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cache
 from typing import NamedTuple
 
 from devplugin.model import Machine
@@ -69,7 +69,7 @@ class _Ways(NamedTuple):
 
 def best_counts(
     fabric: Fabric, lots: Sequence[Lot], wanted: int, budget: Budget | None
-) -> Iterator[int]:
+) -> list[int]:
     """Every vector by lot that adds up to `wanted` by demand and ties for the most NVLink.
 
     Without a budget to stop it, it follows only a few leads, and so may miss the best.
@@ -90,16 +90,22 @@ def best_counts(
                     extended[before + taken] = value + way.value
         best.append(extended)
 
-    def ties(n: int, wanted: int) -> Iterator[int]:
+    @cache
+    def ties(n: int, wanted: int) -> list[int]:
         if n == 0:
-            yield 0
-            return
+            return [0]
+        found: list[int] = []
         for taken, way in islands[n - 1].items():
             if best[n - 1].get(wanted - taken) == best[n][wanted] - way.value:
-                for earlier in ties(n - 1, wanted - taken):
-                    yield from (earlier + counts for counts in way.counts)
+                earlier = ties(n - 1, wanted - taken)
+                if budget:
+                    budget.spend(len(islands[n - 1]) + len(earlier) * len(way.counts))
+                found += [some + more for more in way.counts for some in earlier]
+                if not budget and len(found) >= _TIES_WITHOUT_BUDGET:
+                    return found[:_TIES_WITHOUT_BUDGET]
+        return found
 
-    return islice(ties(len(islands), wanted), None if budget else _TIES_WITHOUT_BUDGET)
+    return ties(len(islands), wanted)
 
 
 def _island_ways(fabric: Fabric, lots: Sequence[Lot], budget: Budget | None) -> dict[int, _Ways]:

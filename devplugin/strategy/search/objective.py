@@ -29,6 +29,8 @@ class Scale:
         self.leftovers = units(leftovers, 1 << width)
         self.shared_order = 1 << (width + _CRITERION_BITS * leftovers)
         self.pod = units(pod, self.shared_order << width)
+        self.floor = -(self.shared_order << width + _CRITERION_BITS * pod + _CRITERION_BITS)
+        """Below every score."""
 
 
 class Tally(NamedTuple):
