@@ -1,0 +1,50 @@
+"""The kubelet of cluster.sh, controlled from inside its namespaces."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from tests.e2e.cluster import condition, run, until
+
+_SCRIPT = Path(__file__).with_name("cluster.sh")
+_STATIC_PODS = Path("/run/static-pods")
+
+
+class Kubelet:
+    def __init__(self, cluster):
+        self._cluster = cluster
+        self._topology_manager = "none", "container"
+
+    def use(self, policy="none", scope="container"):
+        if self._topology_manager != (policy, scope):
+            self.restart(policy, scope)
+
+    def restart(self, policy="none", scope="container"):
+        """Returns once the new kubelet itself has reported all that the old one offered."""
+        offered = self._cluster.node_status()["allocatable"]
+        run(_SCRIPT, "restart-kubelet", policy, scope)
+        self._topology_manager = policy, scope
+        last_word = condition(self._cluster.node_status(), "Ready")["lastHeartbeatTime"]
+
+        def back():
+            status = self._cluster.node_status()
+            ready = condition(status, "Ready")
+            fresh = ready["status"] == "True" and ready["lastHeartbeatTime"] != last_word
+            return fresh and status["allocatable"] == offered
+
+        until(back, "the kubelet to offer the devices again")
+
+    @contextlib.contextmanager
+    def static_pod(self, manifest):
+        """Yields the name of its mirror pod."""
+        name = manifest["metadata"]["name"]
+        mirror, path = f"{name}-{self._cluster.node}", _STATIC_PODS / f"{name}.json"
+        hidden = path.with_name(f".{name}")  # the kubelet must not read half a file
+        hidden.write_text(json.dumps(manifest))
+        hidden.rename(path)
+        try:
+            yield mirror
+        finally:
+            path.unlink()
+            get = "get", "pod", mirror, "--ignore-not-found"
+            until(lambda: not self._cluster.kubectl(*get), "the static pod to go")

@@ -1,0 +1,91 @@
+"""The chart, installed on the one node under test."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from devplugin.daemon.status import Status
+from devplugin.formats.builtin import MACHINES
+from tests.e2e.cluster import condition, until
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+_CHART = DEPLOY / "helm" / "devplugin"
+_RELEASE = "devplugin"
+_PODS = "--selector=app.kubernetes.io/name=devplugin"
+
+
+@contextlib.contextmanager
+def installed(cluster, values):
+    """`values` name a built-in `topology`. One installation at a time can serve the node."""
+    repository, _, tag = cluster.image.rpartition(":")
+    labels = cluster.get("node", cluster.node)["metadata"]["labels"]
+    values = {
+        "image": {"repository": repository, "tag": tag},
+        "nodeSelector": {"kubernetes.io/hostname": labels["kubernetes.io/hostname"]},
+        **values,
+    }
+    plugin = Plugin(cluster, MACHINES[values["topology"]]())
+    try:
+        cluster.helm("install", _RELEASE, _CHART, "--values=-", stdin=json.dumps(values))
+        until(plugin.sole_pod, "the plugin to be ready")
+        plugin.wait_until_offered()
+        yield plugin
+    finally:
+        cluster.helm("uninstall", _RELEASE, "--ignore-not-found")
+        until(lambda: not cluster.get("pods", _PODS)["items"], "the plugin to go")
+
+
+class Plugin:
+    def __init__(self, cluster, machine):
+        self.cluster, self.machine = cluster, machine
+        self.pod = None
+
+    def sole_pod(self):
+        """Its pod's name, provided that it has just one and that is ready."""
+        match self.cluster.get("pods", _PODS)["items"]:
+            case [pod] if condition(pod["status"], "Ready").get("status") == "True":
+                self.pod = pod
+                return self.name
+        return None
+
+    @property
+    def name(self):
+        return self.pod["metadata"]["name"]
+
+    def status(self):
+        text = self.cluster.kubectl("exec", self.name, "--", "devplugin", "status", "-o", "json")
+        return msgspec.json.decode(text, type=Status)
+
+    def log(self):
+        return self.cluster.kubectl("logs", self.name)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        port = self.pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["port"]
+        path = f"/api/v1/namespaces/{self.cluster.namespace}/pods/{self.name}:{port}/proxy/metrics"
+        families = text_string_to_metric_families(self.cluster.kubectl("get", "--raw", path))
+        samples = [s for family in families for s in family.samples if s.name == name]
+        assert samples, f"there is no metric {name}"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    def wait_until_offered(self):
+        """Until the scheduler sees what the plugin offers."""
+        offered = {resource.name: str(resource.healthy) for resource in self.status().resources}
+        until(
+            lambda: offered.items() <= self.cluster.node_status()["allocatable"].items(),
+            f"the node to offer {offered}",
+        )
+
+    def upgrade(self, values):
+        """Returns as the rollout begins."""
+        arguments = "upgrade", _RELEASE, _CHART, "--reuse-values", "--values=-"
+        self.cluster.helm(*arguments, stdin=json.dumps(values))
+
+    def edit_config(self, text):
+        self.cluster.patch("configmap", _RELEASE, {"data": {"default.yaml": text}})
+
+    def config(self):
+        return self.cluster.get("configmap", _RELEASE)["data"]["default.yaml"]
