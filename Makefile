@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test guest lint docs protos image lock packaging
+.PHONY: demo test guest e2e lint docs protos image lock packaging manifest chart
 
 demo: .venv/installed
 	$(BIN)/devplugin demo
@@ -24,6 +24,11 @@ guest: .venv/guest/installed
 # build/image.tar, with no registry. Needs the Debian packages in tests/e2e/packages.txt.
 image:
 	tests/e2e/build-image.sh
+
+# The image and the chart on a real one-node cluster, as root. E2E takes pytest's arguments.
+e2e: .venv/installed-test image
+	tests/e2e/cluster.sh run build/image.tar \
+		sh -c 'exec $(BIN)/pytest tests/e2e -v --lab --kubeconfig="$$KUBECONFIG" "$$@"' pytest $(E2E)
 
 # The image's pins. They move only where pyproject.toml demands it, or with LOCK_FLAGS=--upgrade.
 LOCK = .venv/lock/bin/uv pip compile --quiet --generate-hashes --python-version 3.11 \
@@ -48,6 +53,19 @@ lint: .venv/installed-lint
 # The tables in docs/ that are derived from the code. A test fails while they are out of date.
 docs: .venv/installed
 	$(BIN)/python -m docs.derive
+
+# These two need helm, and no cluster.
+RENDER := echo '\# Generated from deploy/helm/devplugin by `make manifest`. Name your own image: docs/install.md.' \
+	&& helm template devplugin deploy/helm/devplugin --namespace kube-system --kubeconfig /dev/null
+
+manifest:
+	text=$$($(RENDER)) && printf '%s\n' "$$text" >deploy/devplugin.yaml
+
+chart: .venv/installed-test
+	helm lint --strict deploy/helm/devplugin --kubeconfig /dev/null
+	printf '%s\n' "$$($(RENDER))" | diff -u deploy/devplugin.yaml - \
+		|| { echo 'deploy/devplugin.yaml is stale; run `make manifest`' >&2; exit 1; }
+	$(BIN)/pytest -q tests/deploy/rendered.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

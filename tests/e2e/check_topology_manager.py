@@ -48,8 +48,11 @@ def test_the_scope_decides_which_containers_share_a_numa_node(manager, free, pod
 
 
 def test_only_best_effort_admits_a_pod_that_fits_no_numa_node(manager, free, pods):
-    too_wide = container(gpus=4, nics=4)
+    too_wide = container(gpus=3, nics=3)
     if manager[0] == "best-effort":
-        free.assert_best(pods.devices(pods.run(too_wide)), gpus=4, nics=4)
+        # The hint is node 0 all the same, so only the GPU that it lacks comes from outside.
+        got = pods.devices(pods.run(too_wide))
+        assert got & free.on_numa_node(0).names in free.on_numa_node(0).choices(gpus=2, nics=3)
+        assert free.quality(got).gpudirect_pairs == 2
     else:
         assert pods.rejection(too_wide) == "TopologyAffinityError"

@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("tests.e2e.grading", "tests.e2e.pods")
 from tests.e2e.cluster import Cluster, Refused  # noqa: E402
 from tests.e2e.grading import Free  # noqa: E402
 from tests.e2e.lab import Kubelet  # noqa: E402
-from tests.e2e.plugin import installed  # noqa: E402
+from tests.e2e.plugin import installed, offers_devices  # noqa: E402
 from tests.e2e.pods import GPU, NIC, Pods, container  # noqa: E402
 
 
@@ -69,7 +69,7 @@ def cluster(pytestconfig):
             cluster = replace(cluster, node=name)
         case _:
             pytest.exit(f"choose one of {sorted(nodes)} with --node", pytest.ExitCode.USAGE_ERROR)
-    if any(nodes[name]["status"]["allocatable"].get(r, "0") != "0" for r in (GPU, NIC)):
+    if offers_devices(nodes[name]["status"]):
         message = f"{name} already offers {GPU} or {NIC}, which ours would displace"
         pytest.exit(f"{message}; choose another node with --node", pytest.ExitCode.USAGE_ERROR)
 

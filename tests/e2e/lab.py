@@ -33,6 +33,9 @@ class Kubelet:
             return fresh and status["allocatable"] == offered
 
         until(back, "the kubelet to offer the devices again")
+        # For a pod in its very first list, the kubelet still counts deleted pods' devices as held.
+        own_list = "get", "--raw", f"/api/v1/nodes/{self._cluster.node}/proxy/pods"
+        until(lambda: json.loads(self._cluster.kubectl(*own_list))["items"], "its list of pods")
 
     @contextlib.contextmanager
     def static_pod(self, manifest):

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from devplugin.daemon.status import Status
 from devplugin.formats.builtin import MACHINES
 from tests.e2e.cluster import condition, until
+from tests.e2e.pods import GPU, NIC
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 _CHART = DEPLOY / "helm" / "devplugin"
@@ -36,6 +37,11 @@ def installed(cluster, values):
     finally:
         cluster.helm("uninstall", _RELEASE, "--ignore-not-found")
         until(lambda: not cluster.get("pods", _PODS)["items"], "the plugin to go")
+    until(lambda: not offers_devices(cluster.node_status()), "the node to stop offering")
+
+
+def offers_devices(node_status):
+    return any(node_status["allocatable"].get(resource, "0") != "0" for resource in (GPU, NIC))
 
 
 class Plugin:
@@ -62,7 +68,7 @@ class Plugin:
     def log(self):
         return self.cluster.kubectl("logs", self.name)
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the samples that have these labels."""
         port = self.pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["port"]
         path = f"/api/v1/namespaces/{self.cluster.namespace}/pods/{self.name}:{port}/proxy/metrics"
