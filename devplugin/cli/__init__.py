@@ -12,7 +12,7 @@ from devplugin.model.errors import printable
 # Read when gRPC is imported. Its notices would land among our log lines, in a format of their own.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-_COMMANDS = ("serve", "demo", "topo", "status", "clear", "nvml", "config")
+_COMMANDS = ("serve", "demo", "topo", "explain", "status", "clear", "nvml", "config")
 
 
 class _BadInput(click.ClickException):

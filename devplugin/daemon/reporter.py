@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import time
-from collections import deque
 from dataclasses import dataclass, field
 
 from devplugin.admission import Subject
 from devplugin.admission.attribution import SAME_CONTAINER_SECONDS
 from devplugin.cluster import Events
+from devplugin.daemon.history import History
 from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
 from devplugin.handover import nccl
@@ -16,8 +15,6 @@ from devplugin.model import Condition, Device, Grants
 from devplugin.planner import Assessor, Decision, Outcome
 
 log = logging.getLogger(__name__)
-
-_HISTORY = 20
 
 
 @dataclass
@@ -30,8 +27,7 @@ class _Admitting:
 
 class Reporter:
     def __init__(self, node: Node, counts: Counts, events: Events | None) -> None:
-        self.history: deque[tuple[float, Outcome]] = deque(maxlen=_HISTORY)
-        """The latest containers, each with its Unix time."""
+        self.history = History()
         self._node, self._counts, self._events = node, counts, events
         self._assessor = Assessor(node.offers, node.strategies)
         self._admitting: _Admitting | None = None
@@ -86,7 +82,7 @@ class Reporter:
         if self._assessor.offers is not offers:
             self._assessor = Assessor(offers, self._node.strategies)
         outcome = self._assessor.outcome(subject, current.holds, current.decisions)
-        self.history.append((time.time(), outcome))
+        self.history.add(outcome)
         self._counts.placed(outcome)
         names = " ".join(name for names in outcome.names.values() for name in names)
         log.info("%s: %s, chosen by %s", subject, names, outcome.strategy)

@@ -84,3 +84,15 @@ def _matching(reach: Sequence[Sequence[Distance]], limit: Distance) -> int:
         return False
 
     return sum(augment(gpu, set()) for gpu in range(len(near)))
+
+
+def leftovers(machine: Machine, device_ids: Iterable[str]) -> tuple[int, ...]:
+    """How well a set of idle devices would serve later pods. Greater is better."""
+    left = set(device_ids)
+    quality, gpus = Quality.of(machine, left), [gpu for gpu in machine.gpus if gpu.id in left]
+    closeness = sum(
+        Distance.SYS - machine.distance(a.id, b.id) + (numa_domain(a) == numa_domain(b))
+        for a, b in itertools.combinations(gpus, 2)
+    )
+    matched = quality.gpudirect_pairs, quality.same_numa_pairs
+    return quality.nvlink_pairs, quality.nvlinks, *matched, closeness

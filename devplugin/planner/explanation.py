@@ -1,11 +1,12 @@
 """An outcome in plain data, for people and programs. Public: fields may be added, never changed."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from devplugin.model.quality import Quality
 from devplugin.planner.outcome import Outcome
-from devplugin.planner.records import Fallback
+from devplugin.planner.records import Decision, Fallback
+from devplugin.planner.runner_up import RunnerUp, runner_up
 from devplugin.strategy.pipeline import Step
 
 
@@ -24,11 +25,13 @@ class Explanation:
     quality: Quality
     on_idle_node: Quality | None
     shortfall: Sequence[str]
+    runner_up: RunnerUp | None
     steps: Sequence[Step]
+    """With candidates by name."""
     fallbacks: Sequence[Fallback]
 
 
-def explain(outcome: Outcome, time: float | None = None) -> Explanation:
+def explain(outcome: Outcome, rivals: Iterable[Decision], time: float | None = None) -> Explanation:
     subject, decisions = outcome.subject, outcome.decisions
     followed = all(frozenset(d.answer) == outcome.holds.get(d.question.resource) for d in decisions)
     return Explanation(
@@ -41,6 +44,14 @@ def explain(outcome: Outcome, time: float | None = None) -> Explanation:
         quality=outcome.quality,
         on_idle_node=outcome.on_idle_node,
         shortfall=outcome.shortfall,
-        steps=decisions[0].steps if decisions else (),
+        runner_up=runner_up(outcome, rivals),
+        steps=[_named(step, outcome) for decision in decisions[:1] for step in decision.steps],
         fallbacks=outcome.fallbacks,
     )
+
+
+def _named(step: Step, outcome: Outcome) -> Step:
+    offer = outcome.offers.resources.get(step.resource)
+    known = offer.candidates if offer else {}  # the config may have changed in between
+    names = (known[c].device.name if c in known else c for c in step.candidates)
+    return replace(step, candidates=tuple(names))

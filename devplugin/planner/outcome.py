@@ -7,8 +7,9 @@ from devplugin.admission import Subject
 from devplugin.model import Grants
 from devplugin.model.quality import Quality
 from devplugin.offers import Offers
+from devplugin.planner import what_if
 from devplugin.planner.decide import Strategies, decide, runs_third_party_code
-from devplugin.planner.records import Decision, Fallback, Question
+from devplugin.planner.records import Decision, Fallback
 
 # The criteria whose loss slows a job enough to tell its owner, and whether more is better.
 _NOTABLE = {
@@ -68,13 +69,11 @@ class Assessor:
 
     def outcome(self, subject: Subject, holds: Grants, decisions: Sequence[Decision]) -> Outcome:
         wants = {r: len(holds[r]) for r in self.offers.resources if r in holds}
-        key = *wants.items(), subject.spec.strategy if subject.spec else None
-        if key not in self._idle:
+        strategy = subject.spec.strategy if subject.spec else None
+        if (key := (*wants.items(), strategy)) not in self._idle:
             if len(self._idle) >= self._MOST_REMEMBERED:
                 self._idle.clear()
-            self._idle[key] = self._on_idle_node(
-                Subject(wants=wants, pod_wants=wants, spec=subject.spec)
-            )
+            self._idle[key] = self._on_idle_node(wants, strategy)
         return Outcome(
             subject=subject,
             holds=holds,
@@ -85,14 +84,10 @@ class Assessor:
             on_idle_node=self._idle[key],
         )
 
-    def _on_idle_node(self, subject: Subject) -> Quality | None:
-        if not subject.wants:
+    def _on_idle_node(self, wants: Mapping[str, int], strategy: str | None) -> Quality | None:
+        if not wants:
             return None
-        free = {name: frozenset(offer.entries) for name, offer in self.offers.resources.items()}
-        resource, size = next(iter(subject.wants.items()))
-        question = Question(
-            resource=resource, size=size, available=free[resource], subject=subject, free=free
-        )
+        question = what_if.question(wants, what_if.free_ids(self.offers, sick_too=True), strategy)
         if runs_third_party_code(question, self.offers, self._strategies):
             return None
         return self._quality(decide(question, self.offers, self._strategies).plan)

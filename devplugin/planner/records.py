@@ -40,6 +40,8 @@ class Question:
     numa_hint: frozenset[int | None] | None = None
     fallbacks: tuple[Fallback, ...] = ()
     """What went missing on the way here."""
+    barred: str | None = None
+    """The ID of a device to do without if possible, to see what the next best would be."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

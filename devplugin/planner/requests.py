@@ -34,7 +34,7 @@ def container_asks(question: Question, offers: Offers) -> Asks:
             asks[resource] = _foreseen(
                 question, offer, units, subject.reusable.get(resource, _NONE)
             )
-    return _on_offer(asks, offers)
+    return _on_offer(asks, offers, question.barred)
 
 
 def pod_asks(question: Question, offers: Offers, container: Asks) -> Asks:
@@ -50,7 +50,7 @@ def pod_asks(question: Question, offers: Offers, container: Asks) -> Asks:
             else:
                 ids = own.ids | _foreseen(question, offer, units, must).ids
             asks[resource] = Ask(max(units, len(must)), ids | must, must)
-    return _on_offer(asks, offers)
+    return _on_offer(asks, offers, question.barred)
 
 
 def narrowed(asks: Asks, plan: Mapping[str, Iterable[str]]) -> Asks:
@@ -72,11 +72,15 @@ def _foreseen(question: Question, offer: Offer, units: int, reused: frozenset[st
     return Ask(units, aligned, reused) if len(aligned) >= units else Ask(units, free, aligned)
 
 
-def _on_offer(asks: Asks, offers: Offers) -> Asks:
+def _on_offer(asks: Asks, offers: Offers, barred: str | None) -> Asks:
     """Without IDs that are no longer offered, and for no more than there is."""
     known = {}
     for resource, (units, ids, must) in asks.items():
-        gone = ids.difference(offers.resources[resource].entries)
+        entries = offers.resources[resource].entries
+        gone = ids.difference(entries)
+        if barred:
+            rest = must | {i for i in ids - gone if entries[i].device.id != barred}
+            ids, gone = (rest, gone & must) if len(rest) >= units else (ids, gone)
         if (units := min(units - len(must & gone), len(ids) - len(gone))) > 0:
             known[resource] = Ask(units, ids - gone, must - gone)
     return known

@@ -31,7 +31,7 @@ class Strategy:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Step:
-    """What one filter or sorter left of one resource's candidates, in order."""
+    """One resource's candidates in order: those `free`, then what each stage left of them."""
 
     resource: str
     stage: str
@@ -52,6 +52,8 @@ def prepare(
     demands, steps = [], []
     for demand in request.demands:
         kept = sorted(demand.candidates, key=lambda c: (position[c.device.id], c.id))
+        ids = tuple([c.id for c in kept])
+        steps.append(Step(resource=demand.resource, stage="free", candidates=ids))
         for check in (f for each in reversed(strategies[demand.resource]) for f in each.filters):
             passed = [c for c in kept if c.must_include or check.stage.keep(c, request)]
             skipped = sum(c.free for c in passed) < demand.units

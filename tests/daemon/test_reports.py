@@ -35,6 +35,7 @@ async def test_status_shows_holders_and_why_a_pod_got_less_than_on_an_idle_node(
             [],
             ["NUMA nodes: 2, against 1"],
         ]
+        assert status["decisions"][0]["runner_up"]["lost_on"] == "order"
         text = await n.command("status")
         assert "GPU3 GPU7 mlx5_3 mlx5_8, by topology, the best that was free" in text
         assert "mlx5_4: not a rail" in text

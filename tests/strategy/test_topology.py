@@ -6,8 +6,8 @@ import pytest
 
 from devplugin.config import Config
 from devplugin.formats.builtin import MACHINES
-from devplugin.model import Candidate, Demand, Distance, Gpu, Machine, Nic, Request
-from devplugin.model.quality import Quality
+from devplugin.model import Candidate, Demand, Gpu, Machine, Nic, Request
+from devplugin.model.quality import Quality, leftovers
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import bind, prepare
 from devplugin.strategy.registry import Strategies
@@ -33,18 +33,6 @@ def every_set(asked):
         for demand in asked.demands
     ]
     return [set().union(*parts) for parts in itertools.product(*choices)]
-
-
-def leftovers(machine, left):
-    """The formula of docs/strategies.md, straight from the links."""
-    quality = Quality.of(machine, left)
-    gpus = [gpu for gpu in machine.gpus if gpu.id in left]
-    closeness = sum(
-        Distance.SYS - machine.distance(a.id, b.id) + (a.numa_node == b.numa_node)
-        for a, b in itertools.combinations(gpus, 2)
-    )
-    pairs = quality.gpudirect_pairs, quality.same_numa_pairs
-    return quality.nvlink_pairs, quality.nvlinks, *pairs, closeness
 
 
 def brute_force(asked):

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from devplugin.cli.render.explanation import in_brief
 from devplugin.cli.render.lines import hanging
 from devplugin.daemon.status import DeviceStatus, Status
 from devplugin.model.errors import printable
-from devplugin.planner.explanation import Explanation
 
 _DECISIONS_SHOWN = 10
 
@@ -74,18 +74,8 @@ def _decisions(status: Status, width: int) -> Iterator[Text]:
     for decision in status.decisions[-_DECISIONS_SHOWN:]:
         who = "/".join(filter(None, (decision.pod or "an unknown pod", decision.container)))
         yield from hanging(f"{_when(decision.time or 0)} ", who, width)
-        for line in _decision(decision):
-            yield from hanging("  ", line, width)
-
-
-def _decision(decision: Explanation) -> Iterator[str]:
-    names = " ".join(name for names in decision.devices.values() for name in names)
-    proof = ", the best that was free" if decision.optimal else ""
-    yield f"{names}, by {decision.strategy}{proof}"
-    if decision.shortfall:
-        yield f"less than on an idle node: {'; '.join(decision.shortfall)}"
-    for fallback in decision.fallbacks:
-        yield f"fell back: {fallback.cause}: {fallback.detail}"
+        for lead, text in in_brief(decision):
+            yield from hanging(f"  {lead}", text, width)
 
 
 def _when(time: float) -> str:

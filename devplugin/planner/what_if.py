@@ -1,0 +1,31 @@
+"""A question that no kubelet has asked."""
+
+from collections.abc import Collection, Mapping
+
+from devplugin.admission import Subject
+from devplugin.model import Container, Grants, PodName, PodSpec
+from devplugin.offers import Offers
+from devplugin.planner.records import Question
+
+
+def question(wants: Mapping[str, int], free: Grants, strategy: str | None = None) -> Question:
+    """The first call for a pod of one container. There must be enough of each in `free`."""
+    container = Container(name="", wants=wants)
+    spec = PodSpec(name=PodName("", ""), uid="", containers=(container,), strategy=strategy)
+    resource, size = next(iter(wants.items()))
+    subject = Subject(wants=wants, pod_wants=wants, spec=spec)
+    return Question(
+        resource=resource, size=size, available=free[resource], subject=subject, free=free
+    )
+
+
+def free_ids(offers: Offers, busy: Collection[str] = (), *, sick_too: bool = False) -> Grants:
+    """The advertised IDs of all but the `busy` devices."""
+    return {
+        resource: frozenset(
+            entry.id
+            for entry in offer.entries.values()
+            if entry.device.id not in busy and (entry.healthy or sick_too)
+        )
+        for resource, offer in offers.resources.items()
+    }
