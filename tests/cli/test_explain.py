@@ -13,7 +13,7 @@ def test_says_what_each_stage_did_what_won_and_what_the_runner_up_lost_on(tmp_pa
     output = " ".join(run(*ASK, "--config", config, "--busy", "gpu0,mlx5_0").output.split())
     assert "free GPU1 GPU2 GPU3 GPU4 GPU5 GPU6 GPU7 numa-nodes GPU1 GPU2 GPU3 granted" in output
     assert "Got: GPU1 GPU3 mlx5_1, by s, the best that was free" in output
-    assert "it lost on GPU pairs with NVLink, with 0 against 1" in output
+    assert "mlx5_2; it lost on GPUDirect pairs, with 0 against 1" in output
 
 
 def test_the_json_compares_with_an_idle_node():
