@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import replace
 
 import msgspec
 
 from devplugin.daemon.admissions import Admissions
+from devplugin.daemon.memory import Memory
 from devplugin.daemon.protocol import Clear, Command, GetStatus, ReleaseNvml, Reply, ResumeNvml
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.view import View
 from devplugin.hardware import Monitor
+from devplugin.model import Absence
 from devplugin.model.errors import unknown
-from devplugin.planner.explanation import explain
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +23,21 @@ _RELEASE_SECONDS = 20
 
 class Commands:
     def __init__(
-        self, view: View, admissions: Admissions, reporter: Reporter, monitor: Monitor | None
+        self,
+        view: View,
+        admissions: Admissions,
+        reporter: Reporter,
+        monitor: Monitor | None,
+        memory: Memory,
     ) -> None:
         self._view, self._admissions = view, admissions
-        self._reporter, self._monitor = reporter, monitor
+        self._reporter, self._monitor, self._memory = reporter, monitor, memory
         self._resumption: asyncio.TimerHandle | None = None
+
+    async def restore_release(self) -> None:
+        """Call it before the monitor runs, or a restart would open a GPU that is being reset."""
+        if self._monitor and (left := self._memory.released_until() - time.time()) > 0:
+            await self._release(self._monitor, left)
 
     async def answer(self, request: bytes) -> bytes:
         try:
@@ -38,9 +50,10 @@ class Commands:
         match command:
             case GetStatus():
                 await self._admissions.refresh()
-                decisions = [explain(outcome, time) for time, outcome in self._reporter.history]
+                decisions = await self._reporter.history.explanations()
                 return Reply(status=replace(self._view.status(), decisions=decisions))
             case Clear(device):
+                await self._admissions.refresh()
                 return self._clear(device)
             case ReleaseNvml() | ResumeNvml():
                 return await self._switch_nvml(command)
@@ -53,13 +66,20 @@ class Commands:
                 error=unknown("device", reference, (d.name for d in machine.devices.values()))
             )
         log.warning("The operator cleared %s", device)
+        if self._monitor:
+            node.observe(self._monitor.accept_nvlinks(device.id))
         node.clear(device.id)
-        if self._monitor and device.id in node.snapshot.absent:
+        absence, holdings = node.snapshot.absent.get(device.id), self._admissions.holdings
+        if absence is Absence.HIDDEN and (not holdings.listed or device.id in holdings.by_device()):
+            return Reply(message=f"{device.name} is kept: it seems to be in a pod's namespace")
+        if self._monitor and absence:
             self._monitor.forget(device.id)
             return Reply(message=f"{device.name} is absent, and is now forgotten")
-        if (condition := node.offers.conditions.get(device.id)) and not condition.healthy:
-            return Reply(error=f"{device.name} is still unhealthy: {condition.detail}")
-        return Reply(message=f"{device.name} is healthy")
+        if (condition := node.offers.conditions.get(device.id)) is None:
+            return Reply(message=f"{device.name} is healthy")
+        if condition.healthy:
+            return Reply(message=f"{device.name} is offered, but degraded: {condition.detail}")
+        return Reply(error=f"{device.name} is still unhealthy: {condition.detail}")
 
     async def _switch_nvml(self, command: ReleaseNvml | ResumeNvml) -> Reply:
         if self._monitor is None:
@@ -67,14 +87,18 @@ class Commands:
         if self._resumption:
             self._resumption.cancel()
         if isinstance(command, ResumeNvml):
+            self._memory.keep_release(0)
             self._monitor.resume()
             return Reply(message="NVML is resumed")
-        # An operator who is called away must not leave the GPUs unwatched for good.
-        loop = asyncio.get_running_loop()
-        self._resumption = loop.call_later(command.seconds, self._monitor.resume)
+        self._memory.keep_release(time.time() + command.seconds)
         try:
-            await asyncio.wait_for(self._monitor.release(), _RELEASE_SECONDS)
+            await asyncio.wait_for(self._release(self._monitor, command.seconds), _RELEASE_SECONDS)
         except TimeoutError:
             return Reply(error="our NVML process is stuck in the driver; the node needs a reboot")
-        log.warning("NVML is released for %g s; GPU health is not watched", command.seconds)
         return Reply(message=f"NVML is released for {command.seconds:g} s, or until `nvml resume`")
+
+    async def _release(self, monitor: Monitor, seconds: float) -> None:
+        # An operator who is called away must not leave the GPUs unwatched for good.
+        self._resumption = asyncio.get_running_loop().call_later(seconds, monitor.resume)
+        await monitor.release()
+        log.warning("NVML is released for %g s; GPU health is not watched", seconds)

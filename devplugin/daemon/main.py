@@ -21,7 +21,7 @@ from devplugin.daemon.node import Node
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.sandbox import Sandbox
 from devplugin.daemon.view import View
-from devplugin.hardware import Monitor, Patience, Roots
+from devplugin.hardware import Monitor, Patience, Roots, gpus_on_bus
 from devplugin.host import control
 from devplugin.kubelet import Plugins, PodResources
 from devplugin.model import Snapshot
@@ -68,16 +68,18 @@ async def serve(options: Options) -> None:
         sandbox = await cleanup.enter_async_context(Sandbox())
         memory = cleanup.enter_context(Memory(options.state_dir))
         if isinstance(options.hardware, Roots):
-            monitor = Monitor(options.hardware, memory.machine(), options.patience)
+            monitor = Monitor(options.hardware, memory.machine(), options.patience, memory.vitals())
+        has_gpus = isinstance(options.hardware, Roots) and gpus_on_bus(options.hardware)
 
         admissions, counts = Admissions(pod_resources, pods), Counts()
-        node = Node(source.current, admissions.holdings, memory)
+        node = Node(source.current, admissions.holdings, memory, has_gpus)
         reporter = Reporter(node, counts, events)
         plugins = Plugins(options.kubelet_dir, Allocator(node, admissions, sandbox, reporter))
         node.on_lists, node.on_health = plugins.advertise, reporter.health_changed
         view = View(node, admissions.holdings, plugins, source)
         counts.add_gauges(view.status, options.expose_pod_names)
-        commands = Commands(view, admissions, reporter, monitor)
+        commands = Commands(view, admissions, reporter, monitor, memory)
+        await commands.restore_release()
         if options.listen:
             listening = http.listening(options.listen, counts.registry, view.not_ready)
             await cleanup.enter_async_context(listening)

@@ -1,18 +1,25 @@
-"""What outlives a restart: faults that need a reset, and which devices there were."""
+"""What outlives a restart: faults, which devices there were, and a release of NVML."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, TypeVar
+
+from msgspec import Struct
 
 from devplugin import formats
 from devplugin.formats import topo_json
 from devplugin.health import Saved
 from devplugin.host.state import StateFile
-from devplugin.model import Machine
+from devplugin.model import Machine, Vitals
 
 T = TypeVar("T")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class _Release(Struct, frozen=True, rename="camel"):
+    boot_id: str
+    until: float
 
 
 class Memory:
@@ -28,8 +35,9 @@ class Memory:
             parse=lambda text: formats.parse(text, "machine.json").machine,
             dump=lambda machine: topo_json.dump(machine, {}, []),
         )
+        self._release = StateFile.of_json(state_dir / "release.json", _Release)
         self._writer = ThreadPoolExecutor(1)
-        self._kept: dict[Path, object] = {}
+        self._kept: dict[Path, tuple[object, Future[None]]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -43,6 +51,18 @@ class Memory:
     def machine(self) -> Machine | None:
         return self._machine.load()
 
+    def vitals(self) -> dict[str, Vitals]:
+        saved = self.faults()
+        return saved.vitals if saved and saved.boot_id == self.boot_id else {}
+
+    def released_until(self) -> float:
+        """A Unix time, which is past unless NVML is released."""
+        release = self._release.load()
+        return release.until if release and release.boot_id == self.boot_id else 0
+
+    def keep_release(self, until: float) -> None:
+        self._keep(self._release, _Release(self.boot_id, until))
+
     def keep_faults(self, saved: Saved) -> None:
         self._keep(self._faults, saved)
 
@@ -50,6 +70,7 @@ class Memory:
         self._keep(self._machine, machine)
 
     def _keep(self, file: StateFile[T], value: T) -> None:
-        if self._kept.get(file.path) != value:
-            self._kept[file.path] = value
-            self._writer.submit(file.save, value)
+        kept, write = self._kept.get(file.path, (None, None))
+        failed = write and write.done() and file.failing
+        if failed or (kept is not value and kept != value):
+            self._kept[file.path] = value, self._writer.submit(file.save, value)

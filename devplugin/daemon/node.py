@@ -19,7 +19,9 @@ _TICK_SECONDS = 0.5  # a hold-down ends with no news from the hardware
 
 
 class Node:
-    def __init__(self, loaded: Loaded, holdings: Holdings, memory: Memory) -> None:
+    def __init__(
+        self, loaded: Loaded, holdings: Holdings, memory: Memory, gpus_on_bus: bool = False
+    ) -> None:
         self.config, self.strategies = loaded.config, loaded.strategies
         self.snapshot = Snapshot(machine=Machine.build())
         self.offers = offer(self.snapshot, self.config)
@@ -27,7 +29,7 @@ class Node:
         """The kubelet may allocate an ID just as we withdraw it, and that pod must not fail."""
         self.on_lists: Callable[[Mapping[str, Sequence[Entry]]], None] = lambda lists: None
         self.on_health: Callable[[Device, Condition | None], None] = lambda device, now: None
-        self._holdings, self._memory = holdings, memory
+        self._holdings, self._memory, self._gpus_on_bus = holdings, memory, gpus_on_bus
         self._tracker = Tracker(memory.faults(), memory.boot_id)
         self._inputs: object = None
 
@@ -38,8 +40,6 @@ class Node:
 
     def observe(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        if not snapshot.described:
-            self._memory.keep_machine(snapshot.machine)
         self._refresh()
 
     def clear(self, device_id: str) -> None:
@@ -56,11 +56,16 @@ class Node:
         held = self._holdings.by_device()
         known = frozenset(held) if self._holdings.listed else None
         conditions = self._tracker.assess(self.snapshot, self.config.health, known, time.time())
-        self._memory.keep_faults(self._tracker.saved)
+        self._memory.keep_faults(self._tracker.saved)  # at every tick, to retry a failed write
+        if not self.snapshot.described:
+            self._memory.keep_machine(self.snapshot.machine)
         conditions = {**self._held_elsewhere(held), **conditions}
         inputs = self.snapshot, self.config, self.strategies, conditions
         if inputs != self._inputs:
-            before, self.offers = self.offers, offer(self.snapshot, self.config, conditions)
+            before = self.offers
+            self.offers = offer(
+                self.snapshot, self.config, conditions, gpus_on_bus=self._gpus_on_bus
+            )
             self._inputs = inputs
             for name, offered in self.offers.resources.items():
                 self.ever_offered.setdefault(name, {}).update(offered.entries)

@@ -1,6 +1,7 @@
 """What the node really has, from NVML, sysfs and verbs. The libraries load only in children."""
 
+from devplugin.hardware.driver import gpus_on_bus
 from devplugin.hardware.monitor import Monitor, discover
 from devplugin.hardware.settings import Patience, Roots
 
-__all__ = ["Monitor", "Patience", "Roots", "discover"]
+__all__ = ["Monitor", "Patience", "Roots", "discover", "gpus_on_bus"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devplugin.hardware.settings import Roots
-from devplugin.hardware.sysfs import attribute, names
+from devplugin.hardware.sysfs import attribute, entries, names, target
 
 LIBRARY = "libnvidia-ml.so.1"
 _MULTIARCH = f"lib/{platform.machine()}-linux-gnu"
@@ -38,6 +38,16 @@ def traces(roots: Roots) -> Traces:
         *filter(_NODE.fullmatch, names(roots.dev)),
     }
     return Traces(library=library, kernel=frozenset(kernel - {""}))
+
+
+def gpus_on_bus(roots: Roots) -> bool:
+    """Whether NVML should have GPUs to list. One that is set aside for a guest does not count."""
+    return any(
+        attribute(function / "vendor") == "0x10de"
+        and attribute(function / "class").startswith("0x03")
+        and "vfio" not in (target(function / "driver") or Path()).name
+        for function in entries(roots.sysfs / "bus/pci/devices")
+    )
 
 
 def find_library(root: Path) -> Path | None:

@@ -69,12 +69,12 @@ def _placed(reading: GpuReading, tree: PciTree, warnings: list[str]) -> Gpu:
 
 
 class GpuRoster:
-    def __init__(self, known: Machine) -> None:
+    def __init__(self, known: Machine, vitals: Mapping[str, Vitals]) -> None:
         self.gpus = {gpu.id: gpu for gpu in known.gpus}
         self.nvlinks = {
             frozenset(pair): known.nvlinks(*pair) for pair in itertools.combinations(self.gpus, 2)
         }
-        self.vitals = dict.fromkeys(self.gpus, Vitals())
+        self.vitals = {gpu_id: vitals.get(gpu_id, Vitals()) for gpu_id in self.gpus}
         self.missing: list[str] = []
         self.warnings: tuple[str, ...] = ()
 
@@ -124,6 +124,10 @@ class GpuRoster:
 
     def doubt_all(self, error: str) -> None:
         self.vitals = {gpu_id: replace(old, error=error) for gpu_id, old in self.vitals.items()}
+
+    def accept_nvlinks(self, gpu_id: str) -> None:
+        if old := self.vitals.get(gpu_id):
+            self.vitals[gpu_id] = replace(old, most_nvlinks=old.nvlinks)
 
     def forget(self, gpu_id: str) -> None:
         if gpu_id in self.missing:

@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
 from devplugin.hardware import driver
 from devplugin.hardware.child import Child, ChildGone
+from devplugin.hardware.crashes import Crashes
 from devplugin.hardware.gpu_roster import GpuRoster, Survey, survey
-from devplugin.hardware.messages import Outdated, Unavailable, XidEvent
+from devplugin.hardware.messages import Outdated, Unavailable, XidEvent, encode
 from devplugin.hardware.nvml import Session
 from devplugin.hardware.pci_tree import PciTree
 from devplugin.hardware.settings import Patience, Roots
 from devplugin.hardware.worker import Worker
-from devplugin.model import Machine, NvmlState, Xid
+from devplugin.model import NvmlState, Xid
 
 _MAX_XIDS = 256
 _MAX_CHILDREN = 3  # one that is stuck in the driver cannot be killed, and they must not pile up
@@ -24,10 +26,10 @@ _serials = itertools.count(1)
 
 class GpuWatch:
     def __init__(
-        self, roots: Roots, known: Machine, patience: Patience, changed: Callable[[], None]
+        self, roots: Roots, roster: GpuRoster, patience: Patience, changed: Callable[[], None]
     ) -> None:
         self._roots, self._patience, self._changed = roots, patience, changed
-        self.roster = GpuRoster(known)
+        self.roster = roster
         self.xids: list[Xid] = []
         self.state: NvmlState | None = None
         """None until there is something to publish."""
@@ -40,6 +42,9 @@ class GpuWatch:
         self._driver_changed = False
         self._retry_s = patience.retry_s
         self._stall_timer: asyncio.TimerHandle | None = None
+        self._crashes = Crashes(patience)
+        self._failing_since: float | None = -math.inf
+        """When NVML first failed to start after it last ran. Never having run, it gets no grace."""
         self._stray_xid: int | None = None
         self._surveyed: tuple[object, Survey] = None, Survey()
         self._applied: object = None
@@ -78,7 +83,6 @@ class GpuWatch:
             await asyncio.sleep(self._patience.poll_s)
 
     async def _supervise(self, worker: Worker) -> None:
-        arguments = str(self._roots.driver), str(self._patience.poll_s)
         while True:
             self._interrupted.clear()
             self._driver_changed = False
@@ -86,12 +90,13 @@ class GpuWatch:
             if self._released or len(self._children) >= _MAX_CHILDREN:
                 await self._pause(self._patience.longest_retry_s)
                 continue
+            arguments = str(self._roots.driver), encode(self._crashes.plan()).decode()
             async with (
                 self._in_session,
                 Child("devplugin.hardware.nvml_child", *arguments) as child,
             ):
                 self._children.append(child)
-                pause_s = await self._follow(child, worker)
+                pause_s = await self._use(child, worker)
             await self._pause(pause_s)
             if not (self._driver_changed or self._interrupted.is_set()):
                 self._retry_s = min(2 * self._retry_s, self._longest_retry_s())
@@ -108,25 +113,27 @@ class GpuWatch:
                     await self._interrupted.wait()
                     return
 
-    async def _follow(self, child: Child, worker: Worker) -> float:
+    async def _use(self, child: Child, worker: Worker) -> float:
         """Returns when the child is of no more use, with the time to wait for the next."""
         patience = self._patience
         session = Session(patience.call_s, patience.call_s if self.state else patience.straggler_s)
-        useful_at = session.started
         self._stray_xid = self._applied = None
-        while not self._interrupted.is_set():
-            try:
-                report = await child.receive(patience.poll_s / (1 if self.state else 10))
-            except ChildGone as end:
-                if not self._interrupted.is_set():
-                    self._stall(f"The NVML process {end}")
+        pause_s = self._retry_s
+        try:
+            pause_s = await self._follow(child, session, worker)
+        except ChildGone as end:
+            if not self._interrupted.is_set():
+                self._crashes.note(session.suspect())
+                self._stall(f"The NVML process {end}")
                 return self._retry_s
-            match report:
+        self._crashes = Crashes(patience)  # a reset or a new driver gives every GPU a new chance
+        return pause_s
+
+    async def _follow(self, child: Child, session: Session, worker: Worker) -> float:
+        while not self._interrupted.is_set():
+            match report := await child.receive(self._patience.poll_s / (1 if self.state else 10)):
                 case Unavailable(reason):
-                    self.roster.update(Survey(), {}, {})
-                    self._say(NvmlState.UNAVAILABLE, f"No GPUs were found: {reason}.")
-                    no_trace = self._traces == driver.Traces() and not self.roster.gpus
-                    return patience.idle_retry_s if no_trace else self._retry_s
+                    return self._failed_start(reason)
                 case Outdated():
                     if not self.state:
                         self._stall("NVML's list of GPUs changed as it started")
@@ -135,31 +142,47 @@ class GpuWatch:
                     self._note_xid(uuid, number)
                 case _ if report:
                     session.hear(report)
-
-            age_s = monotonic() - session.started
-            starting = not self.state and not session.count  # `first_s` may exceed `call_s`
-            late = not self.state and not session.readings and age_s > patience.first_s
-            if late or (session.stalled() and not starting):
+            if self._overdue(session):
                 self._stall("NVML gives no answer")
             elif session.roll_called():
                 await self._take_in(session, child, worker)
-
-            # While any GPU answers, the child stays: the next might hang as it starts, on the
-            # sick one, and so cost them all.
-            if not session.count:
-                if age_s > patience.start_s:
-                    self._stall("NVML gives no answer")
-                    return self._retry_s
-                useful_at = monotonic()
-            elif self._driver_changed and session.complete():
-                break
-            elif not session.stalled() and not session.all_troubled():
-                useful_at = monotonic()
-                if age_s > patience.longest_retry_s + 2 * patience.call_s:
-                    self._retry_s = patience.retry_s
-            elif monotonic() - useful_at > self._retry_s:
+            if not session.count and session.age_s > self._patience.start_s:
+                self._stall("NVML gives no answer")
+                return self._retry_s
+            if self._worth_replacing(session):
                 break
         return 0
+
+    def _failed_start(self, reason: str) -> float:
+        """Returns the time to wait for the next try."""
+        if self._failing_since is None:
+            self._failing_since = monotonic()
+        if monotonic() - self._failing_since < self._patience.grace_s:
+            self._stall(reason)
+            return self._retry_s
+        self.roster.update(Survey(), {}, {})
+        self._say(NvmlState.UNAVAILABLE, f"No GPUs were found: {reason}.")
+        no_trace = self._traces == driver.Traces() and not self.roster.gpus
+        return self._patience.idle_retry_s if no_trace else self._retry_s
+
+    def _overdue(self, session: Session) -> bool:
+        if self.state:
+            return session.stalled()
+        # The first snapshot is waiting. NVML's start has `first_s`, even if that exceeds `call_s`.
+        late = not session.readings and session.age_s > self._patience.first_s
+        return late or (session.count > 0 and session.stalled())
+
+    def _worth_replacing(self, session: Session) -> bool:
+        """Not while any GPU answers: the next child might hang on the sick one, and cost all."""
+        if self._driver_changed and session.complete():
+            return True
+        if session.count and (session.stalled() or session.all_troubled()):
+            return monotonic() - session.useful_at > self._retry_s
+        session.useful_at = monotonic()
+        proven_s = self._patience.longest_retry_s + 2 * self._patience.call_s
+        if session.count and session.age_s > proven_s:
+            self._retry_s = self._patience.retry_s
+        return False
 
     async def _take_in(self, session: Session, child: Child, worker: Worker) -> None:
         readings = [reading for _, reading in sorted(session.readings.items())]
@@ -179,7 +202,7 @@ class GpuWatch:
         troubles = session.troubles()
         news = found, readings, troubles, session.event_error, self._stray_xid
         if news != self._applied or self.state is not NvmlState.RUNNING:
-            self._applied = news
+            self._applied, self._failing_since = news, None
             self.roster.update(found, {r.index: r.vitals for r in readings}, troubles)
             self._say(NvmlState.RUNNING, *self.roster.warnings, *self._event_warnings(session))
 
@@ -207,7 +230,10 @@ class GpuWatch:
         self._changed()
 
     def _stall(self, cause: str) -> None:
-        self._say(NvmlState.STALLED, f"{cause}, so the GPUs are shown as they last were.")
+        effect = (
+            "the GPUs are shown as they last were" if self.roster.gpus else "no GPU is known yet"
+        )
+        self._say(NvmlState.STALLED, f"{cause}, so {effect}.")
         if not self._stall_timer:
             loop = asyncio.get_running_loop()
             self._stall_timer = loop.call_later(self._patience.stall_s, self._give_up)

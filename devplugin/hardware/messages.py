@@ -14,6 +14,16 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
+class Plan(Message, frozen=True):
+    """The NVML child's argument."""
+
+    poll_s: float
+    turn_s: float | None
+    """If set, the GPUs get their first polls in turn, and each is waited for this long."""
+    skip_s: dict[int, float]
+    """How long to leave some GPUs alone, by index."""
+
+
 class FindPeers(Message, frozen=True):
     """Answered by `Peers`."""
 
@@ -33,6 +43,12 @@ class GpuCount(Message, frozen=True):
     """Repeated at each poll, as a sign of life."""
 
     count: int
+
+
+class Turn(Message, frozen=True):
+    """This GPU's first poll is about to start, so a crash before its answer is its doing."""
+
+    index: int
 
 
 class Outdated(Message, frozen=True):
@@ -106,6 +122,7 @@ Request = FindPeers | ScanVerbs
 Report = (
     Unavailable
     | GpuCount
+    | Turn
     | GpuReading
     | GpuFailure
     | Peers

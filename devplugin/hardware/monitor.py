@@ -1,28 +1,33 @@
 """Joins what is known of the GPUs and of the NICs into whole snapshots."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from devplugin.hardware.gpu_roster import GpuRoster
 from devplugin.hardware.gpu_watch import GpuWatch
 from devplugin.hardware.nic_watch import NicWatch
 from devplugin.hardware.settings import Patience, Roots
-from devplugin.model import Absence, Machine, NvmlState, Snapshot
+from devplugin.model import Absence, Machine, NvmlState, Snapshot, Vitals
 
 _USUAL_PATIENCE = Patience()
 
 
 class Monitor:
-    """`known` is the machine that an earlier run last published."""
+    """`known` and `vitals` are from an earlier run, and stand until NVML answers."""
 
     def __init__(
-        self, roots: Roots, known: Machine | None = None, patience: Patience = _USUAL_PATIENCE
+        self,
+        roots: Roots,
+        known: Machine | None = None,
+        patience: Patience = _USUAL_PATIENCE,
+        vitals: Mapping[str, Vitals] = {},
     ) -> None:
         self._patience = patience
         self._changed = asyncio.Event()
         self._machine = known or Machine.build()
         self._built_from: object = None
-        self._gpus = GpuWatch(roots, self._machine, patience, self._changed.set)
+        self._gpus = GpuWatch(roots, GpuRoster(self._machine, vitals), patience, self._changed.set)
         self._nics = NicWatch(roots, self._machine, patience, self._changed.set)
 
     async def run(self, publish: Callable[[Snapshot], None]) -> None:
@@ -52,6 +57,12 @@ class Monitor:
         self._gpus.roster.forget(device_id)
         self._nics.roster.forget(device_id)
         self._changed.set()
+
+    def accept_nvlinks(self, device_id: str) -> Snapshot:
+        """Takes a GPU's active NVLinks for all that it has, and returns the node as it then is."""
+        self._gpus.roster.accept_nvlinks(device_id)
+        self._changed.set()
+        return self._snapshot(self._gpus.state or NvmlState.UNAVAILABLE)
 
     def _absent(self) -> dict[str, Absence]:
         return dict.fromkeys(self._gpus.roster.missing, Absence.MISSING) | self._nics.roster.absent

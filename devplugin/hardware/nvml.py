@@ -11,18 +11,20 @@ from devplugin.hardware.messages import (
     GpuReading,
     Peers,
     Report,
+    Turn,
 )
 
 
 class Session:
     def __init__(self, call_s: float, straggler_s: float) -> None:
         self._call_s, self._straggler_s = call_s, straggler_s
-        self.started = monotonic()
+        self.started = self.useful_at = monotonic()
         self.count = 0
         self.readings: dict[int, GpuReading] = {}
         """The latest of each GPU, however old."""
         self.peers: dict[int, frozenset[int]] = {}
         self.event_error: str | None = None
+        self._turn: int | None = None
         self._failures: dict[int, GpuFailure] = {}
         self._asked: dict[int, object] = {}
         self._unanswered: set[int] = set()
@@ -42,6 +44,8 @@ class Session:
                 elif count == 1:  # with no sibling, only this shows that NVML itself is alive
                     self._tick()
                 self.count = count
+            case Turn(index):
+                self._turn = index
             case GpuReading(index):
                 if index not in self.readings:
                     self._last_newcomer = monotonic()
@@ -63,6 +67,14 @@ class Session:
         self._clock += min(now - self._last_answer, self._call_s / 2)
         self._last_answer = now
         return self._clock
+
+    @property
+    def age_s(self) -> float:
+        return monotonic() - self.started
+
+    def suspect(self) -> int | None:
+        """The GPU whose turn it is, until it answers."""
+        return None if self._turn in self._heard_at else self._turn
 
     def stalled(self) -> bool:
         return monotonic() - self._last_answer > self._call_s

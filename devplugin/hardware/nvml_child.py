@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pynvml
 
 from devplugin.hardware import driver, nvml_calls
@@ -24,6 +25,8 @@ from devplugin.hardware.messages import (
     Link,
     Outdated,
     Peers,
+    Plan,
+    Turn,
     Unavailable,
     XidEvent,
 )
@@ -78,12 +81,14 @@ class Events:
 class Poller:
     def __init__(self, index: int, events: Events) -> None:
         self._index, self._events = index, events
+        self.answered = threading.Event()
         self._poll_now = threading.Event()
         self._identity: Identity | None = None
         self._registered = False
         self._links: dict[int, Link] = {}
 
-    def run(self, parent: Parent, poll_s: float) -> None:
+    def run(self, parent: Parent, poll_s: float, after_s: float = 0) -> None:
+        time.sleep(after_s)
         while True:
             self._poll_now.clear()
             try:
@@ -91,6 +96,7 @@ class Poller:
             except Exception as error:  # a dead thread would look like a hang
                 lost = isinstance(error, pynvml.NVMLError_GpuIsLost)
                 parent.send(GpuFailure(self._index, f"NVML failed on it ({error})", lost))
+            self.answered.set()
             time.sleep(poll_s / 10)  # even in a storm of events
             self._poll_now.wait(poll_s * 0.9)
 
@@ -123,7 +129,7 @@ class Poller:
         return None
 
 
-def _watch(parent: Parent, driver_root: Path, poll_s: float) -> None:
+def _watch(parent: Parent, driver_root: Path, plan: Plan) -> None:
     try:
         if library := driver.find_library(driver_root):
             ctypes.CDLL(str(library.absolute()))  # pynvml loads by name, and so gets this one
@@ -138,13 +144,26 @@ def _watch(parent: Parent, driver_root: Path, poll_s: float) -> None:
         return parent.send(Unavailable("NVML lists none"))
 
     parent.send(GpuCount(count))
-    events = Events(parent, poll_s)
-    for index in range(count):
-        _in_thread(Poller(index, events).run, parent, poll_s)
+    _start_pollers(parent, count, plan)
     while _still_counts(count):
         parent.send(GpuCount(count))
-        time.sleep(poll_s)
+        time.sleep(plan.poll_s)
     return parent.send(Outdated())
+
+
+def _start_pollers(parent: Parent, count: int, plan: Plan) -> None:
+    events = Events(parent, plan.poll_s)
+    for index in range(count):
+        poller = Poller(index, events)
+        if index in plan.skip_s:
+            parent.send(GpuFailure(index, "calls on it crash NVML"))
+            _in_thread(poller.run, parent, plan.poll_s, plan.skip_s[index])
+        elif plan.turn_s:
+            parent.send(Turn(index))
+            _in_thread(poller.run, parent, plan.poll_s)
+            poller.answered.wait(plan.turn_s)
+        else:
+            _in_thread(poller.run, parent, plan.poll_s)
 
 
 def _still_counts(count: int) -> bool:
@@ -170,7 +189,8 @@ def _in_thread(job: Callable[..., None], *arguments: object) -> None:
 
 if __name__ == "__main__":
     parent = Parent()
-    _in_thread(_watch, parent, Path(parent.arguments[0]), float(parent.arguments[1]))
+    root, plan = parent.arguments
+    _in_thread(_watch, parent, Path(root), msgspec.json.decode(plan, type=Plan))
     for request in parent.requests():
         _in_thread(_find_peers, parent, request)
     os._exit(0)  # an orderly exit would run the library's destructors under threads that hang

@@ -31,6 +31,10 @@ class Patience:
     """Before a child's first report. Without persistence mode, NVML is slow to start."""
     stall_s: float = 120
     """How long old readings vouch for the GPUs while NVML is stalled."""
+    grace_s: float = 10
+    """How long an NVML that has run may fail to start again before the driver counts as gone."""
+    skip_s: float = 300
+    """How long a GPU whose calls crash NVML is left alone."""
     retry_s: float = 1
     """Before the NVML child is restarted. It doubles each time."""
     longest_retry_s: float = 30

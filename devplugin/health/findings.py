@@ -27,6 +27,7 @@ class Finding:
 
 
 MISSING = Finding("missing", "the device has gone from this node")
+NO_DRIVER = Finding("no_driver", "NVML does not start, or lists no GPUs", "check NVIDIA's driver")
 HIDDEN = Finding("hidden", "the host cannot see it, and no pod holds it", "check its namespace")
 
 _RESET = "reset the GPU"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from devplugin.config import Health
-from devplugin.health.findings import Finding
+from devplugin.health.findings import NO_DRIVER, Finding
 
 # How a sound device looks while the node boots.
 _COMING_UP = frozenset({"link_down", "port_down", "no_uverbs", "fabric_not_ready"})
@@ -21,6 +21,9 @@ class HoldDown:
 
     def step(self, faults: list[Finding], elapsed: float, settings: Health) -> Finding | None:
         """What keeps the device out now, `elapsed` seconds after the last step."""
+        if NO_DRIVER in faults:  # no fault of the GPU's, which will come up anew with the driver
+            self._came_up = False
+            return NO_DRIVER
         if not self._came_up and faults and all(f.reason in _COMING_UP for f in faults):
             return faults[0]
         self._came_up = True

@@ -1,4 +1,4 @@
-"""What only an event told us, and so must outlive a restart. All the rest is polled again."""
+"""What must outlive a restart, because polling would find it late or never."""
 
 from typing import Literal
 
@@ -34,8 +34,12 @@ class History(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="cam
         )
 
 
-class Saved(Struct, frozen=True, kw_only=True, rename="camel"):
+class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
     version: Literal[1]
     boot_id: str
     gpus: dict[str, History]
     """By ID."""
+    vitals: dict[str, Vitals] = {}
+    """The last readings of the GPUs whose readings show a fault, by ID."""
+    cordoned: dict[str, str] = {}
+    """The ID that each GPU name in `health.cordon` first stood for."""

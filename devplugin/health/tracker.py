@@ -10,7 +10,17 @@ from devplugin.health import findings, xids
 from devplugin.health.findings import Finding
 from devplugin.health.hold_down import HoldDown
 from devplugin.health.saved import History, Saved
-from devplugin.model import Absence, Condition, Device, Nic, NvmlState, Snapshot, Vitals
+from devplugin.model import (
+    Absence,
+    Condition,
+    Device,
+    Gpu,
+    Machine,
+    Nic,
+    NvmlState,
+    Snapshot,
+    Vitals,
+)
 
 
 @dataclass(slots=True)
@@ -25,16 +35,26 @@ class _Watch:
 class Tracker:
     def __init__(self, saved: Saved | None, boot_id: str) -> None:
         self._boot_id = boot_id
-        self._histories = dict(saved.gpus) if saved and saved.boot_id == boot_id else {}
+        if not saved or saved.boot_id != boot_id:
+            saved = Saved(version=1, boot_id=boot_id, gpus={})
+        self._histories, self._cordoned = dict(saved.gpus), saved.cordoned
         self._watches: dict[str, _Watch] = {}
         self._vitals: Mapping[str, Vitals] = {}
+        self._no_driver = False
         self._serial = -1
         self._then: float | None = None
 
     @property
     def saved(self) -> Saved:
         gpus = {gpu: h for gpu, h in self._histories.items() if h.xids or h.contained}
-        return Saved(version=1, boot_id=self._boot_id, gpus=gpus)
+        vitals = {
+            gpu: replace(each, nvlinks=0, most_nvlinks=0)
+            for gpu, each in self._vitals.items()
+            if any(finding.fault for finding in findings.of_gpu(each, History()))
+        }
+        return Saved(
+            version=1, boot_id=self._boot_id, gpus=gpus, vitals=vitals, cordoned=self._cordoned
+        )
 
     def clear(self, device_id: str) -> None:
         """Forgets a device's faults, hold-down and best rates. A cause still present returns."""
@@ -53,11 +73,16 @@ class Tracker:
         self._take_vitals(snapshot)
         passing = self._take_xids(snapshot, settings, now)
         usual = findings.usual_rates(nic for nic in machine.nics if nic.id not in snapshot.absent)
-        cordon = {reference.lower() for reference in settings.cordon}
+        cordon = self._pin_cordon(machine, settings)
 
         for device in machine.devices.values():
             watch, absence = self._watches[device.id], snapshot.absent.get(device.id)
-            found = [findings.MISSING] if absence is Absence.MISSING else []
+            gone = (
+                findings.NO_DRIVER
+                if self._no_driver and isinstance(device, Gpu)
+                else findings.MISSING
+            )
+            found = [gone] if absence is Absence.MISSING else []
             if not isinstance(device, Nic):
                 vitals = self._vitals.get(device.id, Vitals())
                 found += findings.of_gpu(vitals, self._history(device.id))
@@ -82,11 +107,19 @@ class Tracker:
     def _history(self, gpu: str) -> History:
         return self._histories.get(gpu) or History()
 
+    def _pin_cordon(self, machine: Machine, settings: Health) -> set[str]:
+        """A GPU's name is NVML's index, which passes to the next GPU when one leaves the list."""
+        references = {reference.lower() for reference in settings.cordon}
+        ids = {gpu.name.lower(): gpu.id for gpu in machine.gpus} | self._cordoned
+        self._cordoned = {name: gpu for name, gpu in ids.items() if name in references}
+        return {self._cordoned.get(reference, reference).lower() for reference in references}
+
     def _take_vitals(self, snapshot: Snapshot) -> None:
-        if snapshot.nvml not in (NvmlState.STALLED, NvmlState.RELEASED):
-            self._vitals = snapshot.vitals
-            for gpu, vitals in self._vitals.items():
-                self._histories[gpu] = self._history(gpu).after(vitals)
+        if snapshot.nvml in (NvmlState.UNAVAILABLE, NvmlState.RUNNING):  # the others tell nothing
+            self._no_driver = snapshot.nvml is NvmlState.UNAVAILABLE
+        self._vitals = snapshot.vitals
+        for gpu, vitals in self._vitals.items():
+            self._histories[gpu] = self._history(gpu).after(vitals)
 
     def _take_xids(self, snapshot: Snapshot, settings: Health, now: float) -> dict[str, Finding]:
         """Records the new Xids that last, and returns those that only start a hold-down."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class StateFile(Generic[T]):
     path: Path
     parse: Callable[[str], T]
     dump: Callable[[T], str]
+    failing: bool = field(default=False, init=False)
+    """The last save failed, and has been warned of."""
 
     @staticmethod
     def of_json(path: Path, shape: type[T]) -> StateFile[T]:
@@ -47,4 +49,10 @@ class StateFile(Generic[T]):
         try:
             write_atomically(self.path, self.dump(value))
         except OSError as error:
-            log.warning("Cannot write %s (%s); a restart will forget it", self.path, error.strerror)
+            if not self.failing:
+                log.warning(
+                    "Cannot write %s (%s); a restart will forget it", self.path, error.strerror
+                )
+            self.failing = True
+        else:
+            self.failing = False

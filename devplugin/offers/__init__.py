@@ -65,9 +65,15 @@ class Offers:
         )
 
 
-def offer(snapshot: Snapshot, config: Config, conditions: Mapping[str, Condition] = {}) -> Offers:
+def offer(
+    snapshot: Snapshot,
+    config: Config,
+    conditions: Mapping[str, Condition] = {},
+    *,
+    gpus_on_bus: bool = False,
+) -> Offers:
     machine, level_warnings = with_levels(snapshot.machine, config.affinity_levels)
-    left_out, nic_warnings = select_nics(machine, config.nics)
+    left_out, nic_warnings = select_nics(machine, config.nics, gpus_on_bus)
     if not config.gpus.enabled:
         left_out |= {gpu.id: "gpus.enabled is false" for gpu in machine.gpus}
     cordon_warnings = (

@@ -8,7 +8,9 @@ from devplugin.model import Distance, Machine, Nic
 from devplugin.model.pci import pci_address
 
 
-def select_nics(machine: Machine, settings: Nics) -> tuple[dict[str, str], list[str]]:
+def select_nics(
+    machine: Machine, settings: Nics, gpus_on_bus: bool
+) -> tuple[dict[str, str], list[str]]:
     """The reason for each NIC left out, by ID, and warnings."""
     if not settings.enabled:
         return {nic.id: "nics.enabled is false" for nic in machine.nics}, []
@@ -24,7 +26,11 @@ def select_nics(machine: Machine, settings: Nics) -> tuple[dict[str, str], list[
     nics = [nic for nic in machine.nics if nic.id not in left_out]
     selectors = [selector for selector in settings.include if isinstance(selector, Selector)]
     refused = dict.fromkeys((nic.id for nic in nics), "matches nothing in nics.include")
-    if "rails" in settings.include and nics:
+    awaits_gpus = "rails" in settings.include and gpus_on_bus and not machine.gpus
+    if awaits_gpus and nics:  # a storage NIC that a pod got meanwhile could not be taken back
+        refused = dict.fromkeys(refused, "not known to be a rail: no GPU is known yet")
+        warnings.append("no rails are offered until NVML lists the GPUs that are on the PCI bus")
+    elif "rails" in settings.include and nics:
         off_rail = _off_rail(machine, nics)
         if off_rail is None:  # excluding one rail must not make the storage NICs rails
             off_rail = _off_rail(machine, machine.nics)
@@ -38,7 +44,7 @@ def select_nics(machine: Machine, settings: Nics) -> tuple[dict[str, str], list[
     for nic in nics:
         if nic.id in refused and not any(matches(selector, nic) for selector in selectors):
             left_out[nic.id] = refused[nic.id]
-    if machine.nics and len(left_out) == len(machine.nics):
+    if machine.nics and len(left_out) == len(machine.nics) and not awaits_gpus:
         warnings.append("nics.include and nics.exclude leave no NIC to offer")
     return left_out, warnings
 

@@ -211,7 +211,7 @@ def test_a_start_that_hangs_does_not_hold_back_the_nics(node, watch):
 
 @pytest.mark.parametrize("outcome", [HANG, standin.CRASH])
 def test_a_stall_blames_no_gpu_until_it_has_lasted_too_long(node, watch, spawns, outcome):
-    watched = watch(node, call_s=0.6, stall_s=0.3)
+    watched = watch(node, call_s=0.6, stall_s=0.3, skip_s=1)
     watched.until(all_well)
     watched.seen.clear()
     node.set_nvml({f"fault.{index}.*": outcome for index in range(4)})

@@ -203,11 +203,13 @@ def test_clear_forgets_faults_but_not_a_cause_that_is_still_there():
 
 
 @pytest.mark.parametrize("state", [NvmlState.STALLED, NvmlState.RELEASED])
-def test_stale_vitals_change_no_verdict(state):
+def test_a_late_driver_starts_no_hold_down_whatever_nvml_does_meanwhile(state):
     node = Node()
-    node.gpu(uncorrected_ecc=1)
-    node.see(nvml=state, vitals={"g0": SOUND, "g1": Vitals(error="a call hangs")})
-    assert node.wait(5000) == {"g0": "ecc"}
+    verdicts = node.see(nvml=NvmlState.UNAVAILABLE, absent={"g0": Absence.MISSING})
+    assert verdicts == node.see(nvml=state) == {"g0": "no_driver"}
+    node.gpu(fabric_ready=False)
+    assert node.see(nvml=NvmlState.RUNNING, absent={}) == {"g0": "fabric_not_ready"}
+    assert node.gpu() == {}
 
 
 def test_the_hold_down_counts_from_when_the_cause_clears_and_its_verdict_is_steady():

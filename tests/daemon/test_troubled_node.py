@@ -1,0 +1,163 @@
+"""A driver that hangs, crashes or comes late, a disk that fails, and restarts amid them."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from devplugin.model import Machine
+from tests.daemon.test_field_reports import (
+    HGX,
+    QUICK,
+    plugin_on,
+    sick,
+    started,
+    status_of,
+    until_sick,
+    until_status,
+)
+from tests.support.daemon import bench
+from tests.support.node import BRISK, CRASH, DRIVER_NOT_LOADED, GPU_IS_LOST, HANG, StandInNode
+from tests.support.plugin import GPU, NIC, eventually, in_loop
+
+ALL = [gpu.name for gpu in HGX.gpus]
+RAILS = {"nics": {"include": ["rails"]}}
+
+
+@pytest.fixture
+def host(tmp_path):
+    return StandInNode(tmp_path, HGX)
+
+
+async def reason(n, name):
+    return (await status_of(n, name))["condition"]["reason"]
+
+
+async def nvml(n):
+    return json.loads(await n.command("status", "-o", "json"))["nvml"]
+
+
+@in_loop
+async def test_a_stall_past_its_limit_takes_every_gpu_out(host):
+    async with plugin_on(host, patience=replace(BRISK, stall_s=0.1)) as n:
+        host.fail("nvml", CRASH)
+        await until_sick(n, GPU, ALL)
+        assert await reason(n, "GPU0") == "unresponsive"
+        host.fail("nvml", None)
+        await until_sick(n, GPU, [])
+
+
+@in_loop
+async def test_polled_faults_outlive_a_restart_until_nvml_answers(host):
+    async with bench(HGX, QUICK) as n:
+        async with started(n, host):
+            host.set_ecc(2, 3)
+            host.fail(4, GPU_IS_LOST)
+            await until_sick(n, GPU, ["GPU2", "GPU4"])
+        host.fail("nvml", HANG)
+        async with started(n, host, replace(BRISK, first_s=0.1)):
+            assert sick(n, GPU) == ["GPU2", "GPU4"]
+            host.fail(4, None)
+            host.fail("nvml", None)
+            await until_sick(n, GPU, ["GPU2"])
+
+
+@in_loop
+async def test_a_gpu_that_crashes_nvml_costs_that_gpu_alone(host):
+    async with plugin_on(host, patience=replace(BRISK, skip_s=2)) as n:
+        host.fail(3, CRASH)
+        host.set_ecc(5, 1)
+        await until_sick(n, GPU, ["GPU3", "GPU5"])
+        assert "crash" in (await status_of(n, "GPU3"))["condition"]["detail"]
+        host.fail(3, None)
+        await until_sick(n, GPU, ["GPU5"])
+
+
+@in_loop
+async def test_a_failed_start_of_nvml_has_its_grace_and_then_no_hold_down(host, caplog):
+    async with plugin_on(host, "version: 1", replace(BRISK, grace_s=0.5)) as n:
+        await n.command("nvml", "release")
+        host.fail("nvml", DRIVER_NOT_LOADED)
+        await n.command("nvml", "resume")
+        await until_sick(n, GPU, ALL)
+        assert caplog.text.index("as they last were") < caplog.text.index("No GPUs were found")
+        assert await reason(n, "GPU0") == "no_driver"
+        host.fail("nvml", None)
+        await until_sick(n, GPU, [])
+
+
+@in_loop
+async def test_a_cordon_by_name_stays_with_its_gpu_when_indexes_shift(host):
+    async with bench(HGX, {"health": {"cordon": ["GPU3"]}}) as n:
+        async with started(n, host):
+            host.list_gpus([0, 2, 3, 4, 5, 6, 7])
+            await until_sick(n, GPU, ["GPU1", "GPU3"])
+        async with started(n, host):
+            assert sick(n, GPU) == ["GPU1", "GPU3"]
+
+
+@in_loop
+async def test_rails_wait_for_the_gpus_on_the_bus(host, caplog):
+    host.fail("nvml", HANG)
+    async with bench(HGX, RAILS) as n, n.serving(host.roots, patience=replace(BRISK, first_s=0.1)):
+        await eventually(lambda: "no rails are offered" in caplog.text)
+        assert "so no GPU is known yet" in caplog.text
+        host.fail("nvml", None)
+        assert len(await n.kubelet.wait_for(NIC)) == 8
+
+
+@in_loop
+async def test_a_node_without_gpus_offers_its_nics_despite_rails(tmp_path):
+    host = StandInNode(tmp_path, Machine.build(nics=HGX.nics))
+    async with bench(host.machine, RAILS) as n, n.serving(host.roots, patience=BRISK):
+        assert len(await n.kubelet.wait_for(NIC)) == 10
+
+
+@in_loop
+async def test_a_failed_write_of_faults_is_warned_of_once_and_tried_again(host, caplog):
+    async with bench(HGX, QUICK) as n:
+        file = n.root / "state/faults.json"
+        async with started(n, host):
+            await eventually(file.exists)
+            file.unlink()
+            file.mkdir()
+            for index in 0, 1:
+                host.xid(index, 119)
+                await until_sick(n, GPU, ALL[: index + 1])
+            await reason(n, "GPU1")
+            file.rmdir()
+            await eventually(file.exists)
+        assert caplog.text.count("Cannot write") == 1
+        assert len(json.loads(file.read_text())["gpus"]) == 2
+
+
+@in_loop
+async def test_clear_keeps_a_nic_in_a_pod_and_tells_the_truth_of_a_degraded_gpu(host):
+    async with plugin_on(host) as n:
+        assert await n.admit(nics=1) == {HGX.nics[0].id}
+        for nic in HGX.nics[:2]:
+            host.hide_nic(nic)
+        await until_sick(n, NIC, ["mlx5_1"])
+        assert "is kept" in await n.command("clear", "mlx5_0")
+        assert "forgotten" in await n.command("clear", "mlx5_1")
+        await n.kubelet.wait_for(NIC, lambda nics: len(nics) == 9)
+
+        host.set_link(1, 0, False)
+        host.set_remapping(2, pending=True)
+        for name in "GPU1", "GPU2":
+            await until_status(n, name, lambda device: device["condition"])
+        assert "GPU1 is healthy" in await n.command("clear", "GPU1")
+        assert "degraded" in await n.command("clear", "GPU2")
+
+
+@in_loop
+async def test_a_release_of_nvml_outlives_a_restart_until_it_is_resumed(host):
+    async with bench(HGX, QUICK) as n:
+        async with started(n, host):
+            await n.command("nvml", "release")
+        host.set_ecc(4, 1)
+        async with started(n, host):
+            assert (await nvml(n), sick(n, GPU)) == ("released", [])
+            await n.command("nvml", "resume")
+        async with started(n, host):
+            assert sick(n, GPU) == ["GPU4"]
