@@ -1,0 +1,57 @@
+{{- if .Values.podMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "devplugin.metadata" . | nindent 2 }}
+    {{- with .Values.podMonitor.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "devplugin.labels" . | nindent 6 }}
+  podMetricsEndpoints:
+    - interval: {{ .Values.podMonitor.interval }}
+      # `namespace` and `pod` on a device's series name its holder, not the plugin.
+      honorLabels: true
+      {{- if not .Values.hostNetwork }}
+      port: metrics
+      {{- end }}
+      relabelings:
+        - {targetLabel: job, replacement: devplugin}
+        - {targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+        {{- if .Values.hostNetwork }}
+        # The pod declares no port, so add it: to an IPv4 address, then to an IPv6 one.
+        - {targetLabel: __address__, sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", replacement: "$1:{{ .Values.port }}"}
+        - {targetLabel: __address__, sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", replacement: "[$1]:{{ .Values.port }}"}
+        {{- end }}
+{{- end }}
+{{- if .Values.alerts.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "devplugin.metadata" . | nindent 2 }}
+    {{- with .Values.alerts.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+{{- end }}
+{{- if .Values.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "devplugin.name" . }}-dashboard
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "devplugin.labels" . | nindent 4 }}
+    {{- with .Values.dashboard.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+data:
+  devplugin.json: |
+    {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
+{{- end }}

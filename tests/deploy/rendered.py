@@ -1,0 +1,121 @@
+"""What the chart renders under other values. It needs helm, so only `make chart` collects it."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from devplugin.cli import serve
+
+CHART = Path(__file__).parents[2] / "deploy/helm/devplugin"
+
+
+def helm(values):
+    command = ["helm", "template", "devplugin", CHART, "--kubeconfig", "/dev/null", "-f", "-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(**values):
+    done = helm(values)
+    assert done.returncode == 0, done.stderr
+    return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(done.stdout) if o}
+
+
+def pod(**values):
+    spec = render(**values)["DaemonSet", "devplugin"]["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    assert {m["name"] for m in container["volumeMounts"]} == {v["name"] for v in spec["volumes"]}
+    return spec, container
+
+
+def env(container):
+    return {variable["name"]: variable.get("value") for variable in container["env"]}
+
+
+def host_paths(spec):
+    return {volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume}
+
+
+def test_a_config_edit_leaves_the_daemon_set_as_it_was():
+    before, after = render(), render(configs={"roce": {"nics": {"resource": "rdma/roce"}}})
+    assert set(after["ConfigMap", "devplugin"]["data"]) == {"default.yaml", "roce.yaml"}
+    assert after["DaemonSet", "devplugin"] == before["DaemonSet", "devplugin"]
+
+
+def test_a_built_in_machine_needs_no_hardware_runtime_or_node_label():
+    spec, container = pod(topology="dgx-a100", runtimeClassName="nvidia", driverRoot="/driver")
+    assert not {"runtimeClassName", "affinity"} & set(spec)
+    assert all(path.startswith("/var/lib/") for path in host_paths(spec))
+    assert env(container)["DEVPLUGIN_TOPOLOGY"] == "dgx-a100"
+
+
+def test_the_hosts_network_claims_no_port_so_that_two_pods_can_overlap():
+    spec, container = pod(hostNetwork=True)
+    assert spec["hostNetwork"]
+    assert "ports" not in container
+
+
+def test_a_node_selector_replaces_the_default_affinity():
+    spec, _ = pod(nodeSelector={"pool": "gpu"})
+    assert spec["nodeSelector"]["pool"] == "gpu"
+    assert "affinity" not in spec
+
+
+@pytest.mark.parametrize(("privileged", "asks_for"), [(False, "all"), (True, "void")])
+def test_a_driver_root_replaces_the_runtime_only_in_a_privileged_pod(privileged, asks_for):
+    spec, container = pod(driverRoot="/run/nvidia/driver", privileged=privileged)
+    assert "/run/nvidia/driver" in host_paths(spec)
+    assert env(container)["NVIDIA_VISIBLE_DEVICES"] == asks_for
+    assert container["securityContext"].get("privileged", False) is privileged
+
+
+@pytest.mark.parametrize("values", [{"driverRoot": "/driver"}, {"topology": "gb200"}])
+def test_serve_reads_every_variable_that_is_set_for_it(values):
+    ours = {name for name in env(pod(**values)[1]) if not name.startswith("NVIDIA_")}
+    assert ours <= {flag.envvar for flag in serve.command.params}
+
+
+def test_extras_are_added_to_what_the_chart_sets():
+    spec, container = pod(
+        extraArgs=["--log-level=debug"],
+        extraEnv=[{"name": "TZ", "value": "UTC"}],
+        extraVolumes=[{"name": "more", "hostPath": {"path": "/more"}}],
+        extraVolumeMounts=[{"name": "more", "mountPath": "/more"}],
+    )
+    assert container["args"] == ["serve", "--log-level=debug"]
+    assert {"TZ", "DEVPLUGIN_CONFIG"} <= set(env(container))
+    assert {"/more", "/dev"} <= host_paths(spec)
+
+
+@pytest.mark.parametrize("host_network", [False, True])
+def test_monitoring_carries_the_files_unchanged_and_finds_the_port(host_network):
+    on = {"enabled": True, "labels": {"release": "prometheus"}}
+    objects = render(podMonitor=on, alerts=on, dashboard=on, hostNetwork=host_network, port=9999)
+    monitor, rules = objects["PodMonitor", "devplugin"], objects["PrometheusRule", "devplugin"]
+    dashboard = objects["ConfigMap", "devplugin-dashboard"]
+    assert all(o["metadata"]["labels"]["release"] for o in (monitor, rules, dashboard))
+    assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert dashboard["data"]["devplugin.json"] == (CHART / "files/dashboard.json").read_text()
+    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
+    assert ("port" in endpoint) is not host_network
+    assert (":9999" in str(endpoint)) is host_network
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"runtimeClass": "nvidia"}, "runtimeClass"),
+        ({"image": {"name": "mine"}}, "name"),
+        ({"topology": "hgx-h10"}, "topology"),
+        ({"kubeletDir": "kubelet"}, "kubeletDir"),
+        ({"configs": {"no label": {"version": 1}}}, "no label"),
+        ({"configs": {"roce": "version: 1"}}, "roce"),
+        ({"port": 80}, "port"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, named):
+    done = helm(values)
+    assert done.returncode != 0
+    assert named in done.stderr
