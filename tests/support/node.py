@@ -123,6 +123,14 @@ class StandInNode:
         text = "".join(f"{key} {value}\n" for key, value in self.nvml.items())
         _swap_in(self.library.with_name(f"{LIBRARY}.state"), text)
 
+    def freeze(self):
+        """For benchmarks: NVML never changes again, and tells other plugins the PCIe paths too."""
+        levels = {
+            f"ancestor.{a.index}.{b.index}": 10 * self.machine.distance(a.id, b.id)
+            for a, b in itertools.permutations(self.machine.gpus, 2)
+        }
+        self.set_nvml(levels | {"frozen": 1})
+
     def fail(self, index, outcome, function="*"):
         """Calls on a GPU (or on "nvml" itself) give a code, HANG or CRASH; None heals them."""
         self.set_nvml({f"fault.{index}.{function}": outcome})

@@ -3,6 +3,7 @@
  * Its state is "<this library's path>.state": lines of "key value", which tests/support/node.py
  * replaces whole. "fault.<GPU index or nvml>.<function or *>" holds the code to return, or "hang"
  * (until the line goes), or "crash". Events are lines of "index type data", appended to ".events".
+ * Once the key "frozen" is seen, calls look for neither changes nor faults, and so cost far less.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -16,10 +17,10 @@
 #include <unistd.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
-enum { TIMEOUT = 10, ARGUMENT_VERSION_MISMATCH = 25 };
+enum { NOT_FOUND = 6, TIMEOUT = 10, ARGUMENT_VERSION_MISMATCH = 25 };
 enum { ECC_UNCORRECTED = 1, ECC_VOLATILE = 0, FIELD_RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
 enum { P2P_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
-enum { MAX_GPUS = 64, TEXT = 256 };
+enum { MAX_GPUS = 128, TEXT = 256 };
 
 typedef int nvmlReturn_t;
 typedef struct nvmlDevice_st { char unused; } *nvmlDevice_t;
@@ -108,6 +109,8 @@ static nvmlReturn_t get(char *value, const char *format, ...) {
 
 /* Every call starts here. */
 static nvmlReturn_t fault(int index, const char *function) {
+    static _Atomic int frozen;
+    if (frozen) return SUCCESS;
     char scope[16] = "nvml", value[TEXT];
     if (index >= 0) snprintf(scope, sizeof scope, "%d", index);
     for (;;) {
@@ -119,6 +122,7 @@ static nvmlReturn_t fault(int index, const char *function) {
         if (strcmp(value, "hang")) return atoi(value);
         usleep(20000);
     }
+    frozen = !get(value, "frozen");
     return SUCCESS;
 }
 
@@ -171,6 +175,17 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
     return SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
+    char value[TEXT];
+    TRY(fault(-1, __func__));
+    for (int index = 0; !get(value, "%d.uuid", index); index++) {
+        if (strcmp(value, uuid)) continue;
+        *device = &gpus[index];
+        return SUCCESS;
+    }
+    return NOT_FOUND;
+}
+
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned size) {
     ENTER(device);
     return get_text(device, "uuid", uuid, size);
@@ -200,6 +215,26 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
     ENTER(device);
     TRY(get_text(device, "bus_id", bus_id, sizeof bus_id));
     fill_pci(pci, bus_id);
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor) {
+    ENTER(device);
+    *major = 8, *minor = 0;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
+    ENTER(device);
+    return NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t a, nvmlDevice_t b, int *level) {
+    char value[TEXT];
+    ENTER(a);
+    ENTER(b);
+    TRY(get(value, "ancestor.%d.%d", INDEX(a), INDEX(b)));
+    *level = atoi(value);
     return SUCCESS;
 }
 
@@ -300,6 +335,12 @@ nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) {
     fseek(log, 0, SEEK_END); /* earlier events are not replayed */
     *set = calloc(1, sizeof **set);
     (*set)->log = log;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
+    fclose(set->log);
+    free(set);
     return SUCCESS;
 }
 
