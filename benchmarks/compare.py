@@ -1,0 +1,111 @@
+"""Times us beside a peer. Run, as root: python -m benchmarks.compare -- PEER [FLAG...]
+
+Both get the same questions from the same client, in turns, over the same stand-in NVML. It exits 1
+unless our median is at most the peer's on 8 GPUs, and a hundredth of it for 2 to 4 of 16.
+"""
+
+import argparse
+import asyncio
+import itertools
+import random
+import sys
+from collections import defaultdict
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks import rig, table
+from benchmarks.client import some_busy
+from devplugin.formats.builtin import MACHINES
+from devplugin.model.quality import Quality
+from tests.support.plugin import GPU, NIC
+
+EIGHT_GPUS = "hgx-h100", "dgx-a100", "dgx-1", "pcie-bridged"
+SIXTEEN_GPUS = "dgx-2"
+WARM_UP = [(1, False)] * 3
+
+
+class Turn(NamedTuple):
+    ours: rig.Call
+    peer: rig.Call
+    best_links: tuple[bool, bool]
+    """Whether our answer, and the peer's, has as many NVLinks as could be had."""
+
+
+async def take_turn(rng, machine, ours, peer, name, size, used):
+    gpus, nics = [gpu.id for gpu in machine.gpus], [nic.id for nic in machine.nics]
+    busy = some_busy(rng, gpus, size) if used else []
+    busy_nics = rng.sample(nics, len(busy) * len(nics) // len(gpus))
+    questions = {
+        ours: (min(size, len(nics) - len(busy_nics)), {GPU: busy, NIC: busy_nics}),
+        peer: (0, {GPU: busy}),
+    }
+    calls = {}
+    for plugin in rng.sample([ours, peer], 2):
+        calls[plugin] = await plugin.measure(name, size, *questions[plugin])
+    choices = itertools.combinations(set(gpus) - set(busy), size)
+    most = max(Quality.of(machine, ids).nvlinks for ids in choices)
+    best = tuple(Quality.of(machine, calls[p].ids).nvlinks == most for p in (ours, peer))
+    return Turn(calls[ours], calls[peer], best)
+
+
+def print_turns(groups):
+    table.header(
+        *("Calls", "Count", "Peer p50 ms", "Our p50 ms", "Peer ÷ ours"),
+        *("In our handler", "In PodResources", "In the simulator"),
+        *("Our fallbacks", "Most NVLinks: ours, peer"),
+    )
+    for name, turns in groups.items():
+        ours, peer, best = zip(*turns, strict=True)
+        parts = zip(*((c.handler, c.pod_resources, c.simulator) for c in ours), strict=True)
+        table.row(
+            *(name, len(turns), *(table.p50(c.seconds for c in each) for each in (peer, ours))),
+            *(f"{lead(turns):,.2f}", *map(table.p50, parts)),
+            int(sum(call.fallbacks for call in ours)),
+            ", ".join(f"{sum(each) / len(turns):.0%}" for each in zip(*best, strict=True)),
+        )
+
+
+def lead(turns):
+    return median(t.peer.seconds for t in turns) / median(t.ours.seconds for t in turns)
+
+
+async def main(command, samples, slow_samples, pods):
+    rng, footprints = random.Random(1), []
+    by_size, by_state, by_machine, sixteen = (defaultdict(list) for _ in range(4))
+    plans = dict.fromkeys(EIGHT_GPUS, [*itertools.product(range(1, 9), (False, True))] * samples)
+    plans[SIXTEEN_GPUS] = [(size, False) for size in (2, 3, 4)] * slow_samples
+    for name, plan in plans.items():
+        machine = MACHINES[name]()
+        with rig.stand_in(machine) as node:
+            async with rig.ours(node) as ours, rig.peer(node, command) as peer:
+                await ours.add_pods(pods)
+                for number, (size, used) in enumerate(WARM_UP + plan):
+                    turn = await take_turn(rng, machine, ours, peer, f"pod-{number}", size, used)
+                    if number < len(WARM_UP):
+                        continue
+                    if name == SIXTEEN_GPUS:
+                        sixteen[f"{size} of 16, idle"].append(turn)
+                    else:
+                        by_size[f"{size} of 8"].append(turn)
+                        by_state["Part used" if used and size < 8 else "Idle"].append(turn)
+                        by_machine[f"`{name}`"].append(turn)
+                startups = (f"{plugin.startup_seconds * 1e3:.0f}" for plugin in (peer, ours))
+                footprints.append((name, *startups, *(round(p.megabytes()) for p in (peer, ours))))
+
+    eight = [turn for turns in by_size.values() for turn in turns]
+    print_turns({"**All on 8 GPUs**": eight} | by_state | by_size | by_machine | sixteen)
+    table.header("Machine", "Peer start-up ms", "Our start-up ms", "Peer MB", "Our MB")
+    for footprint in footprints:
+        table.row(*footprint)
+    missed = ["8 GPUs"] if lead(eight) < 1 else []
+    missed += [name for name, turns in sixteen.items() if lead(turns) < 100]
+    return f"Missed: {'; '.join(missed)}" if missed else 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", nargs="+", help="the peer's command line")
+    parser.add_argument("--samples", type=int, default=10, help="for each machine, size and state")
+    parser.add_argument("--slow-samples", type=int, default=3, help="for each size on 16 GPUs")
+    parser.add_argument("--pods", type=int, default=110, help="others on the node")
+    sys.exit(asyncio.run(main(**vars(parser.parse_args()))))

@@ -1,0 +1,98 @@
+"""Grades each strategy while pods come and go. Run: python -m benchmarks.placement
+
+It drives the real `serve`, and grades by trying every set of free devices. It exits 1 if
+`topology` is ever beaten.
+"""
+
+import argparse
+import asyncio
+import functools
+import itertools
+import random
+import sys
+from collections import Counter
+
+from benchmarks import table
+from devplugin.config import Config
+from devplugin.formats.builtin import MACHINES
+from devplugin.model import PodName
+from devplugin.model.quality import Quality
+from devplugin.strategy.registry import Strategies
+from tests.support.daemon import bench
+from tests.support.plugin import GPU, NIC
+
+
+@functools.cache
+def best(machine, free, gpus, nics):
+    """The best quality that the `free` devices can give, and the most GPUDirect pairs."""
+    choices = itertools.product(
+        itertools.combinations([gpu.id for gpu in machine.gpus if gpu.id in free], gpus),
+        itertools.combinations([nic.id for nic in machine.nics if nic.id in free], nics),
+    )
+    qualities = {Quality.of(machine, a + b) for a, b in choices}
+    return max(qualities, key=lambda q: q.rank), max(q.gpudirect_pairs for q in qualities)
+
+
+def grade(machine, free, gpus, nics, ids):
+    got, (now, pairs) = Quality.of(machine, ids), best(machine, free, gpus, nics)
+    idle, _ = best(machine, frozenset(machine.devices), gpus, nics)
+    return Counter(
+        pods=1,
+        unbeaten=got.rank >= now.rank,
+        as_on_idle=got.locality >= idle.locality,
+        pairs=got.gpudirect_pairs,
+        possible_pairs=pairs,
+    )
+
+
+async def churn(rig, rng, pods):
+    """Yields what each pod found free, asked for and got. Only `rng` decides who comes and goes."""
+    live, free = [], rig.kubelet.free
+    for number in range(pods):
+        gpus = rng.choice([n for n in (1, 1, 1, 2, 2, 4, 8) if n <= len(rig.machine.gpus)])
+        nics = min(rng.choice([0, 1, gpus, gpus]), len(rig.machine.nics))
+        while live and (rng.random() < 0.2 or len(free(GPU)) < gpus or len(free(NIC)) < nics):
+            rig.kubelet.delete(PodName("default", live.pop(rng.randrange(len(live)))))
+        live.append(f"pod-{number}")
+        before = frozenset(free(GPU) + free(NIC))
+        yield before, gpus, nics, await rig.admit(gpus, nics, name=live[-1])
+
+
+def print_row(machine, strategy, tally, seconds):
+    table.row(
+        *(machine, f"`{strategy}`", f"{tally['unbeaten'] / tally['pods']:.1%}"),
+        f"{tally['pairs']} of {tally['possible_pairs']}",
+        *(f"{tally['as_on_idle'] / tally['pods']:.1%}", table.p50(seconds), table.p99(seconds)),
+    )
+
+
+async def main(pods, seed):
+    totals = {strategy: (Counter(), []) for strategy in Strategies(Config())}
+    table.header(
+        *("Machine", "Strategy", "Unbeaten", "GPUDirect pairs", "As on an idle node"),
+        *("p50 ms", "p99 ms"),
+    )
+    for name, build in MACHINES.items():
+        machine = build()
+        for strategy, (total, all_seconds) in totals.items():
+            async with (
+                bench(machine, {"strategy": strategy}) as rig,
+                rig.process("--topology", name),
+            ):
+                await rig.offered()
+                placed = [each async for each in churn(rig, random.Random(f"{seed} {name}"), pods)]
+            tally = sum((grade(machine, *each) for each in placed), Counter())
+            print_row(f"`{name}`", strategy, tally, rig.kubelet.preferred_seconds)
+            total.update(tally)
+            all_seconds.extend(rig.kubelet.preferred_seconds)
+    for strategy, total in totals.items():
+        print_row("**All**", strategy, *total)
+    tally, _ = totals["topology"]
+    return "`topology` was beaten" if tally["unbeaten"] < tally["pods"] else 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pods", type=int, default=100, help="for each machine and strategy")
+    parser.add_argument("--seed", type=int, default=1)
+    sys.exit(asyncio.run(main(**vars(parser.parse_args()))))
