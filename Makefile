@@ -50,9 +50,12 @@ lint: .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The tables in docs/ that are derived from the code. A test fails while they are out of date.
+# The tables and the picture in docs/ that are derived from the code. A test fails while they are out of date.
 docs: .venv/installed
 	$(BIN)/python -m docs.derive
+	echo '{version: 1, nics: {include: [rails]}}' >.venv/rails.yaml
+	$(BIN)/devplugin topo --topology hgx-h100 --config .venv/rails.yaml -o svg \
+		--highlight GPU2,GPU3,mlx5_2,mlx5_3 >docs/hgx-h100.svg
 
 # These two need helm, and no cluster.
 RENDER := echo '\# Generated from deploy/helm/devplugin by `make manifest`. Name your own image: docs/install.md.' \

@@ -24,6 +24,12 @@ def output(command: F) -> F:
     )
 
 
+def output_or_picture(command: F) -> F:
+    choice = click.Choice(["text", "json", "svg"], case_sensitive=False)
+    about = "For people, programs or tickets."
+    return flag("--output", "-o", type=choice, default="text", help=about)(command)
+
+
 def config(command: F) -> F:
     return flag("--config", type=PATH, help="A YAML config, or a folder of named ones.")(command)
 
@@ -31,6 +37,11 @@ def config(command: F) -> F:
 def state_dir(command: F) -> F:
     about = "For what must outlive a restart."
     return flag("--state-dir", type=PATH, default="/var/lib/devplugin", help=about)(command)
+
+
+def nccl_topology(command: F) -> F:
+    about = "A cloud provider's NCCL topology XML, to lay over the devices."
+    return flag("--nccl-topology", type=PATH, help=about)(command)
 
 
 def hardware(command: F) -> F:

@@ -1,5 +1,6 @@
 """`devplugin topo`: the machine as the plugin sees it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -7,32 +8,64 @@ import click
 from devplugin.cli import options
 from devplugin.cli.inputs import load_config, load_snapshot
 from devplugin.formats import topo_json
+from devplugin.model import InputError, Machine
+from devplugin.model.errors import printable, unknown
 from devplugin.offers import offer
 
 
 @click.command("topo")
 @options.config
 @options.hardware
-@options.output
+@options.nccl_topology
+@options.output_or_picture
+@options.flag(
+    "--highlight",
+    metavar="DEVICE,...",
+    multiple=True,
+    help="To mark in the SVG: names, IDs or addresses.",
+)
 def command(
     config: Path | None,
     topology: str | None,
     sysfs_root: Path,
     dev_root: Path,
     driver_root: Path,
+    nccl_topology: Path | None,
     output: str,
+    highlight: Sequence[str],
 ) -> None:
     """Show the GPUs and NICs, and how they are joined.
 
     The JSON output describes the machine to --topology, on any host.
     """
+    if highlight and output != "svg":
+        raise InputError("--highlight marks devices in a picture; add -o svg")
     settings = load_config(config)
-    offers = offer(load_snapshot(topology, sysfs_root, dev_root, driver_root), settings)
+    snapshot = load_snapshot(topology, sysfs_root, dev_root, driver_root, nccl_topology)
+    offers = offer(snapshot, settings)
     # A machine read from this command's JSON may already carry the config's warnings.
     warnings = list(dict.fromkeys(offers.warnings))
     if output == "json":
         click.echo(topo_json.dump(offers.machine, offers.left_out, warnings))
+    elif output == "svg":
+        from devplugin.cli.render.picture import picture
+
+        marked = _highlighted(offers.machine, highlight)
+        title = Path(topology).name if topology else ""
+        click.echo(picture(offers.machine, highlight=marked, left_out=offers.left_out, title=title))
+        for warning in warnings:
+            click.echo(f"warning: {printable(warning)}", err=True)
     else:
         from devplugin.cli.render import machine_report
 
         machine_report.show(offers.machine, offers.left_out, warnings)
+
+
+def _highlighted(machine: Machine, lists: Sequence[str]) -> set[str]:
+    found = set()
+    for reference in " ".join(lists).replace(",", " ").split():
+        if (device := machine.find(reference)) is None:
+            names = (device.name for device in machine.devices.values())
+            raise InputError(f"--highlight: {unknown('device', reference, names)}")
+        found.add(device.id)
+    return found
