@@ -20,7 +20,7 @@ enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE =
 enum { NOT_FOUND = 6, TIMEOUT = 10, ARGUMENT_VERSION_MISMATCH = 25 };
 enum { ECC_UNCORRECTED = 1, ECC_VOLATILE = 0, FIELD_RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
 enum { P2P_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
-enum { MAX_GPUS = 128, TEXT = 256 };
+enum { MAX_GPUS = 128, MAX_LINKS = 36, TEXT = 256 };
 
 typedef int nvmlReturn_t;
 typedef struct nvmlDevice_st { char unused; } *nvmlDevice_t;
@@ -69,6 +69,7 @@ __attribute__((constructor)) static void find_files(void) {
 static pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
 static char **lines; /* sorted */
 static size_t line_count;
+static _Atomic int frozen;
 
 static int by_key(const void *a, const void *b) { return strcmp(*(char **)a, *(char **)b); }
 
@@ -109,7 +110,6 @@ static nvmlReturn_t get(char *value, const char *format, ...) {
 
 /* Every call starts here. */
 static nvmlReturn_t fault(int index, const char *function) {
-    static _Atomic int frozen;
     if (frozen) return SUCCESS;
     char scope[16] = "nvml", value[TEXT];
     if (index >= 0) snprintf(scope, sizeof scope, "%d", index);
@@ -238,12 +238,34 @@ nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t a, nvmlDevice_t b,
     return SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link, int *active) {
+/* NVIDIA's plugin asks about links thousands of times a request, so frozen answers are kept. */
+#define RETURN_KEPT(read, device, link, out) do {                                                  \
+    static struct { _Atomic int known; nvmlReturn_t code; typeof(*out) value; }                    \
+        kept[MAX_GPUS][MAX_LINKS];                                                                 \
+    if (!frozen || link >= MAX_LINKS) return read(device, link, out);                              \
+    typeof(**kept) *one = &kept[INDEX(device)][link];                                              \
+    if (!one->known) one->code = read(device, link, &one->value), one->known = 1;                  \
+    *out = one->value;                                                                             \
+    return one->code;                                                                              \
+} while (0)
+
+static nvmlReturn_t read_active(nvmlDevice_t device, unsigned link, int *active) {
     char value[TEXT];
-    ENTER(device);
     TRY(get_link(device, link, "active", value));
     *active = atoi(value);
     return SUCCESS;
+}
+
+static nvmlReturn_t read_far_end(nvmlDevice_t device, unsigned link, nvmlPciInfo_t *pci) {
+    char bus_id[TEXT];
+    TRY(get_link(device, link, "bus_id", bus_id));
+    fill_pci(pci, bus_id);
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link, int *active) {
+    ENTER(device);
+    RETURN_KEPT(read_active, device, link, active);
 }
 
 nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t device, unsigned link, int *type) {
@@ -256,11 +278,8 @@ nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t device, unsigned l
 
 nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, unsigned link,
                                                  nvmlPciInfo_t *pci) {
-    char bus_id[TEXT];
     ENTER(device);
-    TRY(get_link(device, link, "bus_id", bus_id));
-    fill_pci(pci, bus_id);
-    return SUCCESS;
+    RETURN_KEPT(read_far_end, device, link, pci);
 }
 
 nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t a, nvmlDevice_t b, int capability, int *status) {
