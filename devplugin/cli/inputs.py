@@ -5,7 +5,9 @@ from pathlib import Path
 
 from devplugin import formats
 from devplugin.config import Config, fleet, loads
+from devplugin.formats import nccl_tree
 from devplugin.formats.builtin import MACHINES
+from devplugin.formats.overlay import overlay
 from devplugin.hardware import Roots, discover
 from devplugin.host.files import read_folder, read_text
 from devplugin.model import InputError, Snapshot
@@ -20,12 +22,19 @@ def load_config(path: Path | None) -> Config:
 
 
 def load_snapshot(
-    topology: str | None, sysfs_root: Path, dev_root: Path, driver_root: Path
+    topology: str | None,
+    sysfs_root: Path,
+    dev_root: Path,
+    driver_root: Path,
+    nccl_topology: Path | None = None,
 ) -> Snapshot:
-    if topology:
-        return described(topology)
+    tree = load_nccl_tree(nccl_topology)
     roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
-    return asyncio.run(discover(roots))
+    return overlay(described(topology) if topology else asyncio.run(discover(roots)), tree)
+
+
+def load_nccl_tree(path: Path | None) -> nccl_tree.NcclTree | None:
+    return nccl_tree.read(read_text(path), str(path)) if path else None
 
 
 def described(topology: str) -> Snapshot:

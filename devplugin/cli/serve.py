@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from devplugin.cli import options
-from devplugin.cli.inputs import described
+from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
 from devplugin.daemon import logs
 from devplugin.daemon.main import Options, serve
@@ -42,6 +42,7 @@ def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple
     help="Watch this ConfigMap of named configs.",
 )
 @options.hardware
+@options.nccl_topology
 @flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
 @options.state_dir
 @flag("--listen", metavar="HOST:PORT", callback=_address, help="For /metrics, /healthz, /readyz.")
@@ -57,6 +58,7 @@ def command(
     sysfs_root: Path,
     dev_root: Path,
     driver_root: Path,
+    nccl_topology: Path | None,
     kubelet_dir: Path,
     state_dir: Path,
     listen: tuple[str, int] | None,
@@ -70,6 +72,7 @@ def command(
     roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
     settings = Options(
         hardware=described(topology) if topology else roots,
+        nccl_tree=load_nccl_tree(nccl_topology),
         kubelet_dir=kubelet_dir,
         state_dir=state_dir,
         config=config,

@@ -21,6 +21,8 @@ from devplugin.daemon.node import Node
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.sandbox import Sandbox
 from devplugin.daemon.view import View
+from devplugin.formats.nccl_tree import NcclTree
+from devplugin.formats.overlay import overlay
 from devplugin.hardware import Monitor, Patience, Roots, gpus_on_bus
 from devplugin.host import control
 from devplugin.kubelet import Plugins, PodResources
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 class Options:
     hardware: Roots | Snapshot
     """Where to discover the machine, or a described one."""
+    nccl_tree: NcclTree | None = None
     kubelet_dir: Path
     state_dir: Path
     config: Path | None = None
@@ -43,6 +46,15 @@ class Options:
     kubeconfig: Path | None = None
     node_name: str | None = None
     patience: Patience = field(default_factory=Patience)
+
+
+class _OverlaidNode(Node):
+    """Snapshots come from operators' commands as well as from the monitor, and all pass here."""
+
+    nccl_tree: NcclTree | None = None
+
+    def observe(self, snapshot: Snapshot) -> None:
+        super().observe(overlay(snapshot, self.nccl_tree))
 
 
 async def serve(options: Options) -> None:
@@ -72,7 +84,8 @@ async def serve(options: Options) -> None:
         has_gpus = isinstance(options.hardware, Roots) and gpus_on_bus(options.hardware)
 
         admissions, counts = Admissions(pod_resources, pods), Counts()
-        node = Node(source.current, admissions.holdings, memory, has_gpus)
+        node = _OverlaidNode(source.current, admissions.holdings, memory, has_gpus)
+        node.nccl_tree = options.nccl_tree
         reporter = Reporter(node, counts, events)
         plugins = Plugins(options.kubelet_dir, Allocator(node, admissions, sandbox, reporter))
         node.on_lists, node.on_health = plugins.advertise, reporter.health_changed

@@ -50,8 +50,8 @@ def read(text: str) -> Table:
     starts = [at for at, (_, line) in enumerate(lines) if _FIRST_ROW.match(line)]
     if not starts:
         raise InputError(
-            "found neither a matrix with a row that starts `GPU0 X`, nor JSON; give the output "
-            "of `nvidia-smi topo -m` or of `devplugin topo -o json`"
+            "found neither a matrix with a row that starts `GPU0 X`, nor JSON or XML; give the "
+            "output of `nvidia-smi topo -m` or of `devplugin topo -o json`, or NCCL's topology XML"
         )
     if len(starts) > 1:
         raise InputError(
