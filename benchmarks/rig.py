@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.client import PAUSE_SECONDS, timed
-from devplugin.simulator import ApiServer, Kubelet
+from devplugin.simulator import ApiServer, Kubelet, PluginFault
 from tests.support.daemon import Bench
 from tests.support.node import StandInNode
 from tests.support.plugin import GPU, NIC, container, eventually, pod
@@ -131,7 +131,11 @@ async def ours(node):
                 await bench.offered()
                 await eventually(lambda: "watch" in api.requests)
                 rig.metrics_port = int(re.search(r"Listening on \S+:(\d+)", bench.log)[1])
-                yield rig
+                try:
+                    yield rig
+                except PluginFault as fault:
+                    fault.add_note(f"Our log ends:\n{bench.log[-2000:]}")
+                    raise
 
 
 @contextlib.asynccontextmanager
@@ -148,13 +152,13 @@ async def peer(node, command):
             try:
                 await process.stdout.readline()
                 started = time.perf_counter()
-                try:
-                    await rig.wait_for(GPU)
-                except TimeoutError:
-                    log.seek(0)
-                    sys.exit(f"The peer listed no {GPU}. Its log ends:\n{log.read()[-2000:]}")
+                await rig.wait_for(GPU)
                 rig.pid, rig.startup_seconds = process.pid, time.perf_counter() - started
                 yield rig
+            except (PluginFault, TimeoutError) as fault:
+                log.seek(0)
+                fault.add_note(f"The peer's log ends:\n{log.read()[-4000:]}")
+                raise
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     process.kill()

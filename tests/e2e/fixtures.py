@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import yaml
 
 pytest.register_assert_rewrite("tests.e2e.grading", "tests.e2e.pods")
 
@@ -26,6 +27,7 @@ def pytest_addoption(parser):
     add("--kubeconfig", type=Path, help="The cluster to test. There is no default.")
     add("--node", help="The node to use, if there are several. It must offer no GPU or RDMA NIC.")
     add("--image", default="lab.invalid/devplugin:e2e", help="REPOSITORY:TAG of the plugin.")
+    add("--values", type=Path, help="A file of chart values that this cluster needs.")
     add("--lab", action="store_true", help="This runs inside cluster.sh, and may use its kubelet.")
 
 
@@ -90,6 +92,10 @@ def values():
 @pytest.fixture(scope="session")
 def install(cluster, pytestconfig):
     """Returns the plugin with these values, replacing one that has others."""
+    # In the lab, only pods on the host's network reach the API server.
+    needed = {"hostNetwork": pytestconfig.getoption("lab")}
+    if path := pytestconfig.getoption("values"):
+        needed |= yaml.safe_load(path.read_text()) or {}
     current = {}
     with contextlib.ExitStack() as stack:
 
@@ -97,9 +103,7 @@ def install(cluster, pytestconfig):
             if (key := json.dumps(values, sort_keys=True)) not in current:
                 current.clear()
                 stack.close()
-                # In the lab, only pods on the host's network reach the API server.
-                values = {"hostNetwork": pytestconfig.getoption("lab"), **values}
-                current[key] = stack.enter_context(installed(cluster, values))
+                current[key] = stack.enter_context(installed(cluster, needed | values))
             return current[key]
 
         yield with_values

@@ -16,6 +16,9 @@ configs:
 # A built-in machine, such as hgx-h100, to offer on every node in place of its own hardware.
 # For trials only: pods get the names of devices that do not exist.
 topology: ""
+# On cloud VMs, the host path of the provider's NCCL topology XML (docs/machines.md).
+# The pod does not start on a node that lacks the file.
+ncclTopologyFile: ""
 
 # The RuntimeClass of NVIDIA's container toolkit, usually `nvidia`. That runtime gives the pod NVML
 # and the right to open the GPUs. Leave it empty where it is the default runtime.

@@ -96,6 +96,9 @@ spec:
             {{- else }}
             - {name: DEVPLUGIN_TOPOLOGY, value: {{ quote .Values.topology }}}
             {{- end }}
+            {{- with and $hardware .Values.ncclTopologyFile }}
+            - {name: DEVPLUGIN_NCCL_TOPOLOGY, value: /host/nccl-topology.xml}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -161,6 +164,9 @@ spec:
             # A driver container may mount its files there after this pod has started.
             - {name: driver, mountPath: /host/driver, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
+            {{- with and $hardware .Values.ncclTopologyFile }}
+            - {name: nccl-topology, mountPath: /host/nccl-topology.xml, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -186,6 +192,10 @@ spec:
         {{- with $driverRoot }}
         - name: driver
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- with and $hardware .Values.ncclTopologyFile }}
+        - name: nccl-topology
+          hostPath: {path: {{ quote . }}, type: File}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
