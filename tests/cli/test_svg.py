@@ -120,6 +120,16 @@ def test_marked_devices_look_different_and_are_explained():
     assert {*looks(svg).values(), "Not offered: mlx5_1 (storage)"} <= set(texts(svg))
 
 
+def test_a_picture_carries_its_warnings():
+    assert "Warning: no NVLink data" in texts(picture(flat(2), warnings=["no NVLink data"]))
+
+
+def test_an_address_that_is_also_the_name_is_drawn_once():
+    address = "0101:00:00.0"
+    nic = Nic(id=address, name=address, pci_address=address)
+    assert texts(picture(Machine.build([], [nic]))).count(address) == 1
+
+
 def test_text_from_outside_stays_text():
     odd = '<b a="&">\x1bé'
     gpu = Gpu(id=odd, name=odd, index=0, product=odd)

@@ -11,14 +11,14 @@ from devplugin.planner.explanation import Explanation
 _CRITERIA = {
     "nvlink_pairs": "GPU pairs with NVLink",
     "nvlinks": "NVLinks",
-    "link_layers": "link layers",
+    "link_layers": "kinds of link layer",
     "gpudirect_pairs": "GPUDirect pairs",
-    "same_numa_pairs": "same-NUMA pairs",
+    "same_numa_pairs": "same-NUMA GPU-NIC pairs",
     "numa_nodes": "NUMA nodes",
     "pcie_distance": "PCIe distance between GPUs",
     "gpus_with_near_nic": "GPUs with a near NIC",
     "nic_distance": "distance to the nearest NICs",
-    "rate_gbps": "rate in Gb/s",
+    "rate_gbps": "total NIC rate in Gb/s",
 }
 _TIES = {
     "leftovers": "as good for this pod, but it leaves less for the next",
@@ -51,13 +51,15 @@ def show(explanation: Explanation, warnings: Iterable[str]) -> None:
         "Runner-up": second and second.quality,
         "Idle node": idle,
     }
-    table = Table("", box=None, pad_edge=False)
+    table = Table("Criteria of topology, by rank", box=None, pad_edge=False)
     for title in filter(columns.get, columns):
         table.add_column(title, justify="right")
     for field, label in _CRITERIA.items():
-        values = (f"{getattr(quality, field):g}" for quality in columns.values() if quality)
-        table.add_row(label, *values, style="bold" if second and second.lost_on == field else None)
-    console.print("", table, "", sep="\n")
+        values = [getattr(quality, field) for quality in columns.values() if quality]
+        if any(values):
+            style = "bold" if second and second.lost_on == field else None
+            table.add_row(label, *(f"{value:g}" for value in values), style=style)
+    console.print(*(("", table, "") if table.rows else ("",)), sep="\n")
     for lead, text in in_brief(explanation):
         say(lead, text)
 

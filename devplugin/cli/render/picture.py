@@ -3,7 +3,7 @@
 import html
 import textwrap
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from devplugin.cli.render.hierarchy import Branch
 from devplugin.cli.render.layout import Box, Layout, Wire, layout
@@ -37,6 +37,7 @@ def picture(
     busy: Collection[str] = (),
     left_out: Mapping[str, str] = {},
     title: str = "",
+    warnings: Iterable[str] = (),
 ) -> str:
     """Devices are given by ID, and `left_out` has the reason why each is not offered."""
     labels = {id: _label(device) for id, device in machine.devices.items()}
@@ -51,7 +52,7 @@ def picture(
     heading = printable(title) or "GPUs and NICs"
     notes = [
         line
-        for note in _notes(machine, plan, left_out)
+        for note in (*_notes(machine, plan, left_out), *(f"Warning: {text}" for text in warnings))
         for line in textwrap.wrap(printable(note), width // 6)
     ]
     legend_y = plan.height + 16
@@ -93,7 +94,8 @@ def _label(device: Device) -> list[str]:
     elif isinstance(device, Nic):
         ports = Counter(filter(None, map(_port, device.ports)))
         facts = [", ".join(f"{n} x {port}" if n > 1 else port for port, n in ports.items())]
-    return [_cut(line, 28) for line in (device.name, *facts, device.pci_address) if line]
+    lines = dict.fromkeys((device.name, *facts, device.pci_address))  # an address may be the name
+    return [_cut(line, 28) for line in lines if line]
 
 
 def _label_width(label: list[str]) -> int:

@@ -1,15 +1,12 @@
-"""A machine as a tree. It is drawn from distances, since a pasted machine names no bridges."""
+"""A machine as a tree, for a terminal."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 
 from rich.text import Text
 
+from devplugin.cli.render.hierarchy import Branch, hierarchy
 from devplugin.model import Device, Distance, Gpu, LinkLayer, Machine, Nic, Port
 from devplugin.model.errors import printable
-from devplugin.model.machine import components
 
 _TIERS = {
     Distance.PHB: "host bridge (PHB)",
@@ -19,68 +16,35 @@ _TIERS = {
 _LAYERS = {LinkLayer.INFINIBAND: "InfiniBand", LinkLayer.ETHERNET: "Ethernet", None: ""}
 
 
-@dataclass(frozen=True)
-class _Branch:
-    label: Text
-    children: Sequence[_Branch] = ()
-
-
 def tree(machine: Machine, left_out: Collection[str], ascii_only: bool) -> Iterator[Text]:
     name_width = max((len(device.name) for device in machine.devices.values()), default=0)
+    tee, bar, corner = ("|- ", "|  ", "`- ") if ascii_only else ("├─ ", "│  ", "└─ ")
 
-    def branches(ids: list[str], tiers: list[Distance]) -> list[_Branch]:
-        if not tiers:
-            return [_Branch(_leaf(machine.devices[id], name_width, id in left_out)) for id in ids]
-        tier, *nearer = tiers
-        found = []
-        for group in components(ids, lambda a, b: machine.distance(a, b) <= tier):
-            children = branches([id for id in ids if id in group], nearer)
-            # A tier that parts nothing cannot be seen in the distances, and may not exist.
-            found += [_Branch(Text(_TIERS[tier], "dim"), children)] if children[1:] else children
-        return found
+    def draw(branch: Branch, indent: str) -> Iterator[Text]:
+        for child in branch.children:
+            guide, below = (corner, "   ") if child is branch.children[-1] else (tee, bar)
+            lead = indent + guide, "dim"
+            if isinstance(child, Branch):
+                yield Text.assemble(lead, (_TIERS[child.tier], "dim"))
+                yield from draw(child, indent + below)
+            else:
+                yield Text.assemble(lead, _leaf(child, name_width, child.id in left_out))
 
-    guides = ("|- ", "|  ", "`- ") if ascii_only else ("├─ ", "│  ", "└─ ")
-    for devices in _numa_groups(machine):
-        yield Text(_numa_label(devices), "bold")
-        yield from _draw(branches([device.id for device in devices], list(_TIERS)), "", guides)
-
-
-def _numa_groups(machine: Machine) -> list[list[Device]]:
-    def together(a: str, b: str) -> bool:
-        ours, theirs = machine.devices[a].numa_node, machine.devices[b].numa_node
-        if ours is None or theirs is None:
-            return machine.distance(a, b) <= Distance.NODE
-        return ours == theirs
-
-    groups = [
-        [device for id, device in machine.devices.items() if id in group]
-        for group in components(list(machine.devices), together)
-    ]
-    return sorted(groups, key=lambda devices: (not _nodes(devices), _nodes(devices)))
+    for node in hierarchy(machine):
+        yield Text(_numa_label(node), "bold")
+        yield from draw(node, "")
 
 
-def _nodes(devices: list[Device]) -> list[int]:
-    return sorted({device.numa_node for device in devices if device.numa_node is not None})
-
-
-def _numa_label(devices: list[Device]) -> str:
-    label = f"NUMA node {', '.join(map(str, _nodes(devices))) or 'unknown'}"
-    cpus = {device.cpu_affinity for device in devices if isinstance(device, Gpu)}
+def _numa_label(node: Branch) -> str:
+    label = f"NUMA node {', '.join(map(str, node.numa_nodes)) or 'unknown'}"
+    cpus = {device.cpu_affinity for device in node.devices if isinstance(device, Gpu)}
     if len(cpus) == 1 and (shared := cpus.pop()):
         label += f" (CPUs {printable(shared)})"
     return label
 
 
-def _draw(branches: Sequence[_Branch], indent: str, guides: tuple[str, str, str]) -> Iterator[Text]:
-    tee, bar, corner = guides
-    for branch in branches:
-        guide, below = (corner, "   ") if branch is branches[-1] else (tee, bar)
-        yield Text.assemble((indent + guide, "dim"), branch.label)
-        yield from _draw(branch.children, indent + below, guides)
-
-
 def _leaf(device: Device, name_width: int, left_out: bool) -> Text:
-    facts = [device.pci_address]
+    facts = [device.pci_address if device.pci_address != device.name else None]
     if isinstance(device, Gpu):
         facts += [
             device.product,
