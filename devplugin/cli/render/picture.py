@@ -94,8 +94,8 @@ def _label(device: Device) -> list[str]:
     elif isinstance(device, Nic):
         ports = Counter(filter(None, map(_port, device.ports)))
         facts = [", ".join(f"{n} x {port}" if n > 1 else port for port, n in ports.items())]
-    lines = dict.fromkeys((device.name, *facts, device.pci_address))  # an address may be the name
-    return [_cut(line, 28) for line in lines if line]
+    address = device.pci_address if device.pci_address != device.name else None
+    return [_cut(line, 28) for line in (device.name, *facts, address) if line]
 
 
 def _label_width(label: list[str]) -> int:
