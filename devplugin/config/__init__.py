@@ -1,31 +1,26 @@
-"""The typed settings, and the reader of their YAML."""
+"""The typed settings, each declared once, and the reader of their YAML."""
 
+from devplugin.config.gpus import GpuHandover, GpuMemory, Gpus, TimeSlicing
+from devplugin.config.nics import Accompany, NicEnv, NicPool, Nics, Selector
 from devplugin.config.reader import Invalid, loads
-from devplugin.config.settings import (
-    Config,
-    Gpus,
-    Health,
-    Level,
-    NicEnv,
-    Nics,
-    Pipeline,
-    Selector,
-    Stage,
-    XidAction,
-    Xids,
-)
+from devplugin.config.settings import Config, Health, Level, Pipeline, Stage, XidAction, Xids
 
 __all__ = [
+    "Accompany",
     "Config",
+    "GpuHandover",
+    "GpuMemory",
     "Gpus",
     "Health",
     "Invalid",
     "Level",
     "NicEnv",
+    "NicPool",
     "Nics",
     "Pipeline",
     "Selector",
     "Stage",
+    "TimeSlicing",
     "XidAction",
     "Xids",
     "loads",

@@ -1,7 +1,7 @@
 """Frozen values that every other package shares."""
 
 from devplugin.model.condition import Condition
-from devplugin.model.devices import Device, Gpu, LinkLayer, Nic, Port
+from devplugin.model.devices import Device, Gpu, LinkLayer, MigInstance, Nic, Port
 from devplugin.model.errors import InputError
 from devplugin.model.machine import AffinityLevel, Machine
 from devplugin.model.pci import Distance
@@ -24,6 +24,7 @@ __all__ = [
     "LinkLayer",
     "Listing",
     "Machine",
+    "MigInstance",
     "Nic",
     "NoFit",
     "NvmlState",

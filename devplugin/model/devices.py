@@ -27,6 +27,18 @@ class Device:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class MigInstance:
+    id: str
+    """`MIG-<uuid>`."""
+    index: int
+    """NVML's index of it within its GPU."""
+    profile: str
+    """As `nvidia-smi` spells it: `1g.10gb`, `1g.10gb+me`, `1c.2g.20gb`."""
+    capabilities: tuple[str, ...] = ()
+    """The nodes that open it, under `/dev`: `nvidia-caps/nvidia-cap21`."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Gpu(Device):
     index: int
     """NVML's index, which can change from boot to boot."""
@@ -36,6 +48,10 @@ class Gpu(Device):
     memory_mib: int | None = None
     cpu_affinity: str | None = None
     """Its nearest CPUs, such as `0-47,96-143`. Stands in for an unknown NUMA node."""
+    mig: tuple[MigInstance, ...] | None = None
+    """Its instances, by index. None unless it is in MIG mode."""
+    clique: str | None = None
+    """`<cluster UUID>.<clique ID>`: equal for GPUs that NVLink joins, across nodes too."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

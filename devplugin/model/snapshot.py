@@ -6,6 +6,9 @@ from enum import StrEnum
 
 from devplugin.model.machine import Machine
 
+CONTROL_NODES = "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"
+IMEX_CHANNEL = "nvidia-caps-imex-channels/channel0"
+
 
 class RecoveryAction(StrEnum):
     """What NVIDIA's driver says that a GPU needs."""
@@ -65,6 +68,8 @@ class Snapshot:
     """It comes from a description, so its device nodes do not exist on this host."""
     rdma_cm: bool = False
     """Whether `/dev/infiniband/rdma_cm` exists."""
+    nvidia_nodes: frozenset[str] = frozenset()
+    """Those of `CONTROL_NODES` and `IMEX_CHANNEL` that exist under `/dev`."""
     warnings: tuple[str, ...] = ()
     """What could not be read, or had to be assumed; a sentence each."""
     vitals: Mapping[str, Vitals] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from devplugin.config import Config
+from devplugin.config import Config, Gpus, NicPool
 from devplugin.model import Candidate, Condition, Device, Machine, Snapshot
 from devplugin.offers.levels import with_levels
 from devplugin.offers.selection import select_nics
@@ -82,7 +82,8 @@ def offer(
         if not machine.find(reference)
     )
     resources = {}
-    for settings, devices in (config.gpus, machine.gpus), (config.nics, machine.nics):
+    settings: Gpus | NicPool
+    for settings, devices in (config.gpus, machine.gpus), (config.nics.pools[0], machine.nics):
         if entries := _whole((d for d in devices if d.id not in left_out), conditions):
             resources[settings.resource] = Offer(
                 resource=settings.resource,

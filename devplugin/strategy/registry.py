@@ -52,7 +52,10 @@ class Strategies(Mapping[str, Strategy]):
         uses: dict[Path, str | None] = {
             ("strategy",): config.strategy,
             ("gpus", "strategy"): config.gpus.strategy,
-            ("nics", "strategy"): config.nics.strategy,
+            **{
+                ("nics", "pools", n, "strategy"): p.strategy
+                for n, p in enumerate(config.nics.pools)
+            },
         }
         for path, used in uses.items():
             if used is not None and used not in self:

@@ -74,7 +74,7 @@ async def test_refused_events_are_one_warning(caplog):
 async def test_a_renamed_resource_withholds_what_pods_hold_under_the_old_name():
     async with node() as n:
         held = await n.admit(nics=2, name="old")
-        n.configure({"nics": {"resource": "rdma/ib"}})
+        n.configure({"nics": {"pools": [{"resource": "rdma/ib"}]}})
         listed = await n.kubelet.wait_for("rdma/ib")
         assert {nic.id for nic in listed if not nic.healthy} == held
         n.kubelet.delete(PodName("default", "old"))

@@ -80,7 +80,9 @@ def test_what_is_unknown_about_a_nic_matches_nothing():
 
 
 def test_a_kind_that_is_switched_off_is_not_offered():
-    assert list(offers("gpus: {enabled: false}\nnics: {resource: a.b/c}").resources) == ["a.b/c"]
+    assert list(offers("gpus: {enabled: false}\nnics: {pools: {resource: a.b/c}}").resources) == [
+        "a.b/c"
+    ]
 
 
 def test_declared_levels_stand_among_the_derived_ones():
