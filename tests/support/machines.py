@@ -1,9 +1,21 @@
 """Small builders for machines and requests."""
 
 import itertools
+import uuid
 from dataclasses import replace
 
-from devplugin.model import Candidate, Demand, Distance, Gpu, LinkLayer, Machine, Nic, Port, Request
+from devplugin.model import (
+    Candidate,
+    Demand,
+    Distance,
+    Gpu,
+    LinkLayer,
+    Machine,
+    MigInstance,
+    Nic,
+    Port,
+    Request,
+)
 
 GPU, NIC = "nvidia.com/gpu", "rdma/hca"
 
@@ -16,6 +28,36 @@ def by_name(machine):
         [replace(nic, id=nic.name) for nic in machine.nics],
         distance=lambda a, b: machine.distance(old[a.id], old[b.id]),
         nvlinks=lambda a, b: machine.nvlinks(old[a.id], old[b.id]),
+    )
+
+
+def with_mig(machine, layout):
+    """Puts the GPUs that `layout` names in MIG mode, which takes their NVLinks away.
+
+    `{"GPU0": ["3g.40gb", None, "1g.10gb"], "GPU1": []}`: None leaves a gap in the indexes. An
+    instance's ID follows from its GPU, index and profile.
+    """
+    assert layout.keys() <= {gpu.name for gpu in machine.gpus}
+
+    def instance(gpu, index, profile):
+        first = 3 + 135 * (gpu.minor or 0) + 9 * (index + 1)  # of GPU instance `index + 1`
+        nodes = f"nvidia-caps/nvidia-cap{first}", f"nvidia-caps/nvidia-cap{first + 1}"
+        return MigInstance(
+            id=f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'{gpu.id} {index} {profile}')}",
+            index=index,
+            profile=profile,
+            capabilities=() if gpu.minor is None else nodes,
+        )
+
+    def divided(gpu):
+        profiles = enumerate(layout[gpu.name])
+        return replace(gpu, mig=tuple(instance(gpu, *each) for each in profiles if each[1]))
+
+    return Machine.build(
+        [divided(gpu) if gpu.name in layout else gpu for gpu in machine.gpus],
+        machine.nics,
+        distance=lambda a, b: machine.distance(a.id, b.id),
+        nvlinks=lambda a, b: machine.nvlinks(a.id, b.id) if a.mig is b.mig is None else 0,
     )
 
 
