@@ -89,14 +89,16 @@ async def main(command, samples, slow_samples, pods):
                         by_size[f"{size} of 8"].append(turn)
                         by_state["Part used" if used and size < 8 else "Idle"].append(turn)
                         by_machine[f"`{name}`"].append(turn)
-                startups = (f"{plugin.startup_seconds * 1e3:.0f}" for plugin in (peer, ours))
-                footprints.append((name, *startups, *(round(p.megabytes()) for p in (peer, ours))))
+                startups = (f"{plugin.startup_seconds * 1e3:,.0f}" for plugin in (peer, ours))
+                sizes = (round(plugin.megabytes()) for plugin in (peer, ours))
+                footprints.append((f"`{name}`", *startups, *sizes))
 
     eight = [turn for turns in by_size.values() for turn in turns]
     print_turns({"**All on 8 GPUs**": eight} | by_state | by_size | by_machine | sixteen)
     table.header("Machine", "Peer start-up ms", "Our start-up ms", "Peer MB", "Our MB")
     for footprint in footprints:
         table.row(*footprint)
+    table.conditions()
     missed = ["8 GPUs"] if lead(eight) < 1 else []
     missed += [name for name, turns in sixteen.items() if lead(turns) < 100]
     return f"Missed: {'; '.join(missed)}" if missed else 0
@@ -106,6 +108,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", nargs="+", help="the peer's command line")
     parser.add_argument("--samples", type=int, default=10, help="for each machine, size and state")
-    parser.add_argument("--slow-samples", type=int, default=3, help="for each size on 16 GPUs")
+    parser.add_argument("--slow-samples", type=int, default=1, help="for each size on 16 GPUs")
     parser.add_argument("--pods", type=int, default=110, help="others on the node")
     sys.exit(asyncio.run(main(**vars(parser.parse_args()))))

@@ -66,7 +66,7 @@ def print_row(machine, strategy, tally, seconds):
     )
 
 
-async def main(pods, seed):
+async def main(pods, seed, by_machine):
     totals = {strategy: (Counter(), []) for strategy in Strategies(Config())}
     table.header(
         *("Machine", "Strategy", "Unbeaten", "GPUDirect pairs", "As on an idle node"),
@@ -82,11 +82,13 @@ async def main(pods, seed):
                 await rig.offered()
                 placed = [each async for each in churn(rig, random.Random(f"{seed} {name}"), pods)]
             tally = sum((grade(machine, *each) for each in placed), Counter())
-            print_row(f"`{name}`", strategy, tally, rig.kubelet.preferred_seconds)
+            if by_machine:
+                print_row(f"`{name}`", strategy, tally, rig.kubelet.preferred_seconds)
             total.update(tally)
             all_seconds.extend(rig.kubelet.preferred_seconds)
     for strategy, total in totals.items():
-        print_row("**All**", strategy, *total)
+        print_row("All", strategy, *total)
+    table.conditions()
     tally, _ = totals["topology"]
     return "`topology` was beaten" if tally["unbeaten"] < tally["pods"] else 0
 
@@ -95,4 +97,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=100, help="for each machine and strategy")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--by-machine", action="store_true", help="a row for each machine too")
     sys.exit(asyncio.run(main(**vars(parser.parse_args()))))

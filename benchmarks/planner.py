@@ -11,6 +11,7 @@ import sys
 import time
 from dataclasses import replace
 
+from benchmarks import table
 from devplugin.formats.builtin import MACHINES
 from devplugin.model import Gpu, LinkLayer, Machine, Nic, Port
 from devplugin.strategy.binders.topology import Topology
@@ -93,7 +94,7 @@ def state(rng, host, replicas):
 def main(states):
     budget.SECONDS = 60  # the steps alone decide here, not the wall clock
     rng, missed = random.Random(1), []
-    print("| GPUs+NICs | p50 ms | p99 ms | Worst ms | Proven optimal |\n" + "| --- " * 5 + "|")
+    table.header("GPUs+NICs", "p50 ms", "p99 ms", "Worst ms", "Proven optimal")
     for name, host, replicas in shapes():
         bind(request(host), Topology())  # the daemon indexes a machine when it appears
         gc.collect()
@@ -103,13 +104,14 @@ def main(states):
             asked = state(rng, host, replicas)
             started = time.process_time()
             proven += bind(asked, Topology()).optimal
-            times.append((time.process_time() - started) * 1e3)
-        times.sort()
-        cuts = " | ".join(f"{times[int(q * (states - 1))]:.1f}" for q in (0.5, 0.99, 1))
-        print(f"| {name} | {cuts} | {proven / states:.0%} |", flush=True)
+            times.append(time.process_time() - started)
+        worst_ms = max(times) * 1e3
+        cuts = table.p50(times), table.p99(times), f"{worst_ms:.2f}"
+        table.row(name, *cuts, f"{proven / states:.0%}")
         small = len(host.gpus) <= 16
-        if times[-1] > (25 if small else 50) or (small and proven < states):
+        if worst_ms > (25 if small else 50) or (small and proven < states):
             missed.append(name)
+    table.conditions()
     return f"Missed: {'; '.join(missed)}" if missed else 0
 
 

@@ -62,7 +62,6 @@ class Rig(Kubelet):
         pods = pod(f"{name}-holder", holder), pod(name, container(gpus=gpus, nics=nics))
         await self.admit(pods[0])
         before = await self._scrape()
-        await asyncio.sleep(PAUSE_SECONDS)
         self._calls.clear()
         await self.admit(pods[1], order=[GPU])
         for each in pods:
@@ -85,6 +84,8 @@ class Rig(Kubelet):
     async def _choose(self, client, size, reusable):
         if dictated := self._dictated.pop(client.resource, None):
             return dictated
+        # A real kubelet's call nearly always comes after the watch has delivered the pod.
+        await asyncio.sleep(PAUSE_SECONDS)
         self._list_seconds = 0
         ids, seconds = await timed(client, sorted(self.free(client.resource)), size)
         self._calls.append((ids, seconds, self._list_seconds, await self._scrape()))

@@ -60,6 +60,7 @@ async def main(samples):
     )
     for count, pods in (1, 110), (1, 1100), (10, 110):
         await measure(boards(count), pods, samples)
+    table.conditions()
 
 
 if __name__ == "__main__":

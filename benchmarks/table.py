@@ -1,5 +1,7 @@
 """Prints Markdown tables, a row at a time."""
 
+import os
+import platform
 import statistics
 
 
@@ -11,6 +13,12 @@ def header(*names):
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def conditions():
+    """A busy machine slows each wake-up, so say how busy it was."""
+    load, python = os.getloadavg()[0], platform.python_version()
+    print(f"\n{os.cpu_count()} CPUs, load average {load:.1f}, Python {python}", flush=True)
 
 
 def p50(seconds):
