@@ -17,6 +17,7 @@ class _Board:
 
     product: str
     memory_gib: int
+    clique: str | None = None
     gpus: list[Gpu] = field(default_factory=list)
     nics: list[Nic] = field(default_factory=list)
     _bus: int = 0
@@ -43,6 +44,7 @@ class _Board:
             minor=index,
             product=self.product,
             memory_mib=self.memory_gib * 1024,
+            clique=self.clique,
         )
         self.gpus.append(gpu)
 
@@ -143,7 +145,7 @@ def _dgx_2() -> Machine:
 
 def _gb200() -> Machine:
     """One tray: 4 GPUs on NVSwitches and 4 NICs, on 2 Grace CPUs, with no shared PCIe switch."""
-    board = _Board("NVIDIA GB200", 186)
+    board = _Board("NVIDIA GB200", 186, clique=f"{uuid.uuid5(uuid.NAMESPACE_OID, 'NVL72')}.1")
     for numa_node in 0, 0, 1, 1:
         board.gpu(board.host_bridge(numa_node))
         board.nic(board.host_bridge(numa_node), _CX7, 400, _IB)

@@ -23,6 +23,7 @@ from devplugin.model import (
     InputError,
     LinkLayer,
     Machine,
+    MigInstance,
     Nic,
     Port,
     Snapshot,
@@ -31,6 +32,7 @@ from devplugin.model.errors import unknown
 from devplugin.model.pci import pci_address
 
 VERSION = 1
+_MAX_MIG_INSTANCES = 64  # of one GPU
 
 # Code fences and comment lines. Removing them leaves the line numbers as they were.
 _NOT_JSON = re.compile(r"\A\ufeff|^[ \t]*(?:```|//|#).*", re.MULTILINE)
@@ -39,6 +41,13 @@ _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Text = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]
 _PciId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{4}\Z")]
 _DeviceNode = Annotated[str, Meta(pattern=r"\A[a-z]+[0-9]+\Z")]
+_Profile = Annotated[
+    str, Meta(pattern=r"\A([0-9]+c\.)?[0-9]+g\.[0-9]+gb([+-][a-z]+(\.[a-z]+)*)?\Z", max_length=32)
+]
+_Capability = Annotated[str, Meta(pattern=r"\Anvidia-caps/nvidia-cap[0-9]{1,7}\Z")]
+_Clique = Annotated[
+    str, Meta(pattern=r"\A[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.[0-9]{1,10}\Z")
+]
 
 
 class _Record(Struct, forbid_unknown_fields=True):
@@ -53,12 +62,21 @@ class _Device(_Record):
     numa_node: _Count | None = None
 
 
+class _MigInstance(_Record):
+    id: str
+    index: _Count
+    profile: _Profile
+    capabilities: Annotated[tuple[_Capability, ...], Meta(max_length=2)] = ()
+
+
 class _Gpu(_Device, kw_only=True):
     index: _Count
     minor: _Count | None = None
     product: _Text | None = None
     memory_mib: _Count | None = None
     cpu_affinity: _Text | None = None
+    mig: Annotated[tuple[_MigInstance, ...], Meta(max_length=_MAX_MIG_INSTANCES)] | None = None
+    clique: _Clique | None = None
 
 
 class _Port(_Record):
@@ -183,9 +201,10 @@ def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _machine(document: _Document) -> Machine:
     _check_devices(document)
+    _check_mig(document)
     links = _links(document)
     machine = Machine.build(
-        (Gpu(**asdict(gpu)) for gpu in document.gpus),
+        map(_gpu, document.gpus),
         (
             Nic(**{**asdict(nic), "ports": tuple(Port(**asdict(port)) for port in nic.ports)})
             for nic in document.nics
@@ -196,6 +215,12 @@ def _machine(document: _Document) -> Machine:
     if document.levels is None:
         return machine
     return replace(machine, levels=_levels(document.levels, machine))
+
+
+def _gpu(record: _Gpu) -> Gpu:
+    instances = sorted(record.mig or (), key=lambda instance: instance.index)
+    mig = None if record.mig is None else tuple(MigInstance(**asdict(each)) for each in instances)
+    return Gpu(**{**asdict(record), "mig": mig})
 
 
 def _check_devices(document: _Document) -> None:
@@ -210,6 +235,20 @@ def _check_devices(document: _Document) -> None:
                 raise InputError(f"{place}.{field}: {first} is {value!r} too; make them differ")
         if (address := device.pci_address) is not None and pci_address(address) != address:
             raise InputError(f"{place}.pci_address: spell {address!r:.40} like 0000:1b:00.0")
+
+
+def _check_mig(document: _Document) -> None:
+    ids = {gpu.id: f"$.gpus[{i}]" for i, gpu in enumerate(document.gpus)}
+    ids |= {nic.id: f"$.nics[{i}]" for i, nic in enumerate(document.nics)}
+    for i, gpu in enumerate(document.gpus):
+        indexes: dict[int, str] = {}
+        for j, instance in enumerate(gpu.mig or ()):
+            place = f"$.gpus[{i}].mig[{j}]"
+            check_name(instance.id, f"{place}.id")
+            if (first := ids.setdefault(instance.id, place)) != place:
+                raise InputError(f"{place}.id: {first} is {instance.id!r} too; make them differ")
+            if (first := indexes.setdefault(instance.index, place)) != place:
+                raise InputError(f"{place}.index: {first} has it too; make them differ")
 
 
 def _links(document: _Document) -> dict[frozenset[str], _Link]:

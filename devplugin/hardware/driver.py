@@ -1,6 +1,7 @@
 """NVIDIA's driver as files show it, which is far cheaper than asking NVML."""
 
 import contextlib
+import os
 import platform
 import re
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from devplugin.hardware.settings import Roots
 from devplugin.hardware.sysfs import attribute, entries, names, target
+from devplugin.model.snapshot import CONTROL_NODES, IMEX_CHANNEL
 
 LIBRARY = "libnvidia-ml.so.1"
 _MULTIARCH = f"lib/{platform.machine()}-linux-gnu"
@@ -38,6 +40,15 @@ def traces(roots: Roots) -> Traces:
         *filter(_NODE.fullmatch, names(roots.dev)),
     }
     return Traces(library=library, kernel=frozenset(kernel - {""}))
+
+
+def nodes(roots: Roots) -> frozenset[str]:
+    """Those that all GPUs share. A driver in a container makes them under its own root."""
+    return frozenset(
+        node
+        for node in (*CONTROL_NODES, IMEX_CHANNEL)
+        if any(os.access(dev / node, os.F_OK) for dev in (roots.dev, roots.driver / "dev"))
+    )
 
 
 def gpus_on_bus(roots: Roots) -> bool:

@@ -1,7 +1,7 @@
 """Every GPU that we know of, with the last that was heard of it. GPUs go by their ID."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from devplugin.hardware.messages import GpuFailure, GpuReading
@@ -19,6 +19,7 @@ class Survey:
     gpus: tuple[Gpu, ...] = ()
     nvlinks: tuple[tuple[frozenset[str], int], ...] = ()
     in_doubt: tuple[int, ...] = ()
+    cut_by_mig: frozenset[int] = frozenset()
     warnings: tuple[str, ...] = ()
 
 
@@ -35,6 +36,7 @@ def survey(
     wiring = Wiring(list(unique.values()), tree)
     wiring.settle(peers, warnings)
     gpus = tuple(_placed(reading, tree, warnings) for reading in unique.values())
+    warnings += _mig_warnings(unique.values())
     return Survey(
         gpus=gpus,
         nvlinks=tuple(
@@ -42,8 +44,20 @@ def survey(
             for a, b in itertools.combinations(gpus, 2)
         ),
         in_doubt=tuple(wiring.in_doubt()),
+        cut_by_mig=frozenset(wiring.cut_by_mig()),
         warnings=tuple(warnings),
     )
+
+
+def _mig_warnings(readings: Iterable[GpuReading]) -> list[str]:
+    unread: dict[str, list[str]] = {}
+    for reading in readings:
+        if reading.mig and reading.mig.error:
+            unread.setdefault(reading.mig.error, []).append(f"GPU{reading.index}")
+    return [
+        f"MIG instances of {', '.join(names)} cannot be read and are left out: {cause}."
+        for cause, names in unread.items()
+    ]
 
 
 def _placed(reading: GpuReading, tree: PciTree, warnings: list[str]) -> Gpu:
@@ -65,6 +79,8 @@ def _placed(reading: GpuReading, tree: PciTree, warnings: list[str]) -> Gpu:
         product=identity.product,
         memory_mib=identity.memory_mib,
         cpu_affinity=place.cpus if place.numa_node is None else None,
+        mig=reading.mig.instances if reading.mig else None,
+        clique=reading.clique,
     )
 
 
@@ -93,7 +109,8 @@ class GpuRoster:
 
         for gpu in found.gpus:
             fresh = vitals[gpu.index]
-            most = max(fresh.nvlinks, self.vitals.get(gpu.id, fresh).most_nvlinks)
+            before = fresh if gpu.index in found.cut_by_mig else self.vitals.get(gpu.id, fresh)
+            most = max(fresh.nvlinks, before.most_nvlinks)
             self.vitals[gpu.id] = replace(fresh, most_nvlinks=most)
             if gpu.index in troubles:
                 failures[gpu.id] = troubles[gpu.index]

@@ -34,6 +34,7 @@ class GpuWatch:
         self.state: NvmlState | None = None
         """None until there is something to publish."""
         self.warnings: tuple[str, ...] = ()
+        self.nodes = frozenset[str]()
         self._released = False
         self._interrupted = asyncio.Event()
         self._in_session = asyncio.Lock()
@@ -80,6 +81,9 @@ class GpuWatch:
                 self._driver_changed = True
                 self._retry_s = self._patience.retry_s
             self._traces = traces
+            if (nodes := await worker.call(partial(driver.nodes, self._roots))) != self.nodes:
+                self.nodes = nodes
+                self._changed()
             await asyncio.sleep(self._patience.poll_s)
 
     async def _supervise(self, worker: Worker) -> None:
@@ -187,7 +191,7 @@ class GpuWatch:
     async def _take_in(self, session: Session, child: Child, worker: Worker) -> None:
         readings = [reading for _, reading in sorted(session.readings.items())]
         layout = (
-            [(r.index, r.identity, r.links, r.link_errors) for r in readings],
+            [(r.index, r.identity, r.links, r.link_errors, r.mig, r.clique) for r in readings],
             {**session.peers},
         )
         if layout != self._surveyed[0] or self._applied is None:

@@ -7,7 +7,7 @@ from enum import Enum
 
 import msgspec
 
-from devplugin.model import Port, Vitals
+from devplugin.model import MigInstance, Port, Vitals
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -77,6 +77,12 @@ class Identity(msgspec.Struct, frozen=True):
     memory_mib: int | None
 
 
+class MigLayout(msgspec.Struct, frozen=True):
+    instances: tuple[MigInstance, ...]
+    error: str | None
+    """Why there may be more."""
+
+
 class GpuReading(Message, frozen=True):
     index: int
     identity: Identity
@@ -86,6 +92,8 @@ class GpuReading(Message, frozen=True):
     event_error: str | None
     """Why its events could not be subscribed to."""
     vitals: Vitals
+    mig: MigLayout | None
+    clique: str | None
 
 
 class GpuFailure(Message, frozen=True):

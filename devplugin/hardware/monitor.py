@@ -87,6 +87,7 @@ class Monitor:
         return Snapshot(
             machine=self._machine,
             rdma_cm=self._nics.rdma_cm,
+            nvidia_nodes=self._gpus.nodes,
             warnings=(*self._gpus.warnings, *self._nics.warnings),
             vitals={**gpus.vitals},
             xids=tuple(self._gpus.xids),

@@ -18,6 +18,7 @@ class Wiring:
         self._switched = Counter[int]()
         self._untraced = Counter[int]()
         self._peers: Mapping[int, frozenset[int]] = {}
+        self._in_mig_mode = {gpu.index for gpu in readings if gpu.mig}
         index_at = {at: gpu.index for gpu in readings if (at := gpu.identity.pci_address)}
         for gpu in readings:
             for link in gpu.links:
@@ -48,7 +49,15 @@ class Wiring:
             for cause, names in troubled.items()
         )
 
+    def cut_by_mig(self) -> set[int]:
+        """The GPUs that may have lost links to MIG mode: their own, or a direct peer's."""
+        if self._in_mig_mode and not (self._switched or self._untraced):
+            return {gpu.index for gpu in self._readings}  # a link that is down names no peer
+        return self._in_mig_mode
+
     def between(self, a: int, b: int) -> int:
+        if self._in_mig_mode & {a, b}:
+            return 0
         shared = self._switched
         if b in self._peers.get(a, ()) or a in self._peers.get(b, ()):
             shared = self._switched + self._untraced

@@ -1,6 +1,7 @@
 """What NVML says of one GPU. Only the NVML child may import this."""
 
 import ctypes
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -35,12 +36,12 @@ _RECOVERY_ACTIONS = {
 }
 
 
-def identity(handle: object, uuid: str) -> Identity:
+def identity(handle: object, gpu_id: str) -> Identity:
     memory = _detail(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return Identity(
-        uuid=uuid,
-        pci_address=_address(_vital(pynvml.nvmlDeviceGetPciInfo, handle)),
-        minor=_vital(pynvml.nvmlDeviceGetMinorNumber, handle),
+        uuid=gpu_id,
+        pci_address=_address(vital(pynvml.nvmlDeviceGetPciInfo, handle)),
+        minor=vital(pynvml.nvmlDeviceGetMinorNumber, handle),
         product=_detail(pynvml.nvmlDeviceGetName, handle),
         memory_mib=memory.total >> 20 if memory else None,
     )
@@ -77,43 +78,46 @@ def reaches(index: int, other: int) -> bool:
     return bool(status == pynvml.NVML_P2P_STATUS_OK)
 
 
-def vitals(handle: object, nvlinks: int) -> Vitals:
+def vitals(handle: object, nvlinks: int, fabric_ready: bool | None) -> Vitals:
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-    rows = _vital(pynvml.nvmlDeviceGetRemappedRows, handle)
+    rows = vital(pynvml.nvmlDeviceGetRemappedRows, handle)
     return Vitals(
-        uncorrected_ecc=_vital(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        uncorrected_ecc=vital(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
         remap_pending=bool(rows[2]) if rows else None,
         remap_failed=bool(rows[3]) if rows else None,
         recovery_action=_recovery_action(handle),
-        fabric_ready=_fabric_ready(handle),
+        fabric_ready=fabric_ready,
         nvlinks=nvlinks,
     )
 
 
 def _recovery_action(handle: object) -> RecoveryAction | None:
     field = pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
-    values = _vital(pynvml.nvmlDeviceGetFieldValues, handle, [field])
+    values = vital(pynvml.nvmlDeviceGetFieldValues, handle, [field])
     if not values or values[0].nvmlReturn != pynvml.NVML_SUCCESS:
         return None
     return _RECOVERY_ACTIONS.get(values[0].value.uiVal)
 
 
-def _fabric_ready(handle: object) -> bool | None:
+def fabric(handle: object) -> tuple[bool | None, str | None]:
+    """Whether the GPU has joined its fabric, if it has one, and then its clique."""
     for call, info in (
         (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v2_t()),
         (pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()),  # older drivers
     ):
-        if _vital(call, handle, ctypes.byref(info)) is None:
+        if vital(call, handle, ctypes.byref(info)) is None:
             continue
         state = info.state & 0xFF  # one byte in C; pynvml reads the padding too
         if state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
             break
-        completed = state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
-        return bool(completed and info.status == pynvml.NVML_SUCCESS)
-    return None
+        if state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED or info.status != pynvml.NVML_SUCCESS:
+            return False, None
+        cluster = uuid.UUID(bytes=bytes(info.clusterUuid))  # zero if the fabric ends in this node
+        return True, f"{cluster}.{info.cliqueId}" if cluster.int else None
+    return None, None
 
 
-def _vital(call: Callable[..., Any], *arguments: object) -> Any:
+def vital(call: Callable[..., Any], *arguments: object) -> Any:
     """None for what this GPU or driver never tells. Any other error fails the poll."""
     try:
         return call(*arguments)

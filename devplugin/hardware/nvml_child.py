@@ -30,6 +30,7 @@ from devplugin.hardware.messages import (
     Unavailable,
     XidEvent,
 )
+from devplugin.hardware.nvml_mig import MigReader
 from devplugin.hardware.parent import Parent
 
 _WANTED_EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
@@ -71,7 +72,7 @@ class Events:
                 time.sleep(self._poll_s)  # a wait that fails does so at once
 
     def _pass_on(self, event: Any) -> None:
-        gpu = self._gpus.get(_pointer(event.device))
+        gpu = self._gpus.get(_pointer(event.device))  # the parent, if it names a MIG instance
         if event.eventType & pynvml.nvmlEventTypeXidCriticalError:
             self._parent.send(XidEvent(gpu[0] if gpu else None, event.eventData))
         for _, poll_now in [gpu] if gpu else list(self._gpus.values()):
@@ -86,6 +87,8 @@ class Poller:
         self._identity: Identity | None = None
         self._registered = False
         self._links: dict[int, Link] = {}
+        self._mig = MigReader()
+        self._in_mig_mode = False
 
     def run(self, parent: Parent, poll_s: float, after_s: float = 0) -> None:
         time.sleep(after_s)
@@ -108,6 +111,13 @@ class Poller:
             return Outdated()
         event_error = self._register(handle, uuid)
         active, link_errors = nvml_calls.active_links(handle)
+        fabric_ready, clique = nvml_calls.fabric(handle)
+        # After the links, so that those that a change of mode took down are never seen as faults.
+        if mig := self._mig.read(handle, self._identity.minor):
+            active, link_errors, fabric_ready = [], set(), None
+        elif self._in_mig_mode:  # in which its memory may have been kept from us
+            self._identity = nvml_calls.identity(handle, uuid)
+        self._in_mig_mode = mig is not None
         if active != list(self._links):
             self._links = {number: nvml_calls.link(handle, number) for number in active}
         return GpuReading(
@@ -116,7 +126,9 @@ class Poller:
             links=tuple(self._links.values()),
             link_errors=frozenset(link_errors),
             event_error=event_error,
-            vitals=nvml_calls.vitals(handle, len(active)),
+            vitals=nvml_calls.vitals(handle, len(active), fabric_ready),
+            mig=mig,
+            clique=clique,
         )
 
     def _register(self, handle: object, uuid: str) -> str | None:

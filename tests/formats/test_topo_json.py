@@ -7,8 +7,10 @@ import pytest
 from devplugin.formats import parse, topo_json
 from devplugin.formats.builtin import MACHINES
 from devplugin.model import AffinityLevel, InputError, Machine, Snapshot
+from tests.support.machines import with_mig
 
 TEXT = topo_json.dump(MACHINES["gb200"](), {}, ())
+INSTANCE = {"id": "MIG-1", "index": 0, "profile": "1g.23gb"}
 
 
 def edited(path, value):
@@ -24,6 +26,14 @@ def edited(path, value):
 def test_a_round_trip_gives_an_equal_machine(build):
     text = topo_json.dump(build(), {"mlx5_9": "for storage"}, ["Look out."])
     assert parse(text, "m") == Snapshot(machine=build(), described=True, warnings=("Look out.",))
+
+
+def test_mig_instances_survive_a_round_trip_and_are_read_in_any_order():
+    layout = {"GPU0": ["1c.3g.93gb", None, "1g.23gb+me.all", "1g.23gb-me"], "GPU1": []}
+    machine = with_mig(MACHINES["gb200"](), layout)
+    document = json.loads(topo_json.dump(machine, {}, ()))
+    document["gpus"][0]["mig"].reverse()
+    assert parse(json.dumps(document), "m").machine == machine
 
 
 def test_declared_levels_survive_a_round_trip():
@@ -61,6 +71,14 @@ def test_control_characters_in_a_warning_are_spelled_out():
         ("gpus.0.pci_address", "1B:00.0", "$.gpus[0].pci_address: spell '1B:00.0' like"),
         ("gpus.1.name", "GPU0", "$.gpus[1].name: $.gpus[0] is 'GPU0' too"),
         *(("nics.1.id", id, "cannot name a device") for id in ("", "a,b", "a\n", "a::1", "a" * 64)),
+        ("gpus.0.clique", "rack 7", "$.gpus[0].clique"),
+        ("gpus.0.mig", [INSTANCE | {"profile": "1g/x"}], "$.gpus[0].mig[0].profile"),
+        ("gpus.0.mig", [INSTANCE | {"capabilities": ["../mem"]}], "mig[0].capabilities[0]"),
+        ("gpus.0.mig", [INSTANCE | {"id": "a,b"}], "$.gpus[0].mig[0].id: 'a,b' cannot name"),
+        ("gpus.0.mig", [INSTANCE | {"id": json.loads(TEXT)["gpus"][1]["id"]}], "$.gpus[1] is"),
+        ("gpus.0.mig", [INSTANCE, INSTANCE | {"index": 1}], "mig[1].id: $.gpus[0].mig[0] is"),
+        ("gpus.0.mig", [INSTANCE, INSTANCE | {"id": "b"}], "mig[1].index: $.gpus[0].mig[0] has"),
+        ("gpus.0.mig", [INSTANCE] * 65, "length <= 64 - at `$.gpus[0].mig`"),
         ("nics.0.uverbs", "../mem", "$.nics[0].uverbs"),
         ("nics.0.ports.0.rate_gbps", float("nan"), "$.nics[0].ports[0].rate_gbps"),
         ("nics", [{"id": f"n{i}", "name": f"n{i}"} for i in range(1021)], "limit of 1024"),

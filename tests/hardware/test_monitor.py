@@ -1,7 +1,5 @@
 """A running monitor: the real pynvml, in the real child, over the stand-in library."""
 
-import asyncio
-import contextlib
 import itertools
 import os
 import shutil
@@ -11,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from devplugin.formats.builtin import MACHINES
-from devplugin.hardware import Monitor, child, rdma, verbs
+from devplugin.hardware import rdma, verbs
 from devplugin.hardware.messages import Unavailable
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
+from devplugin.model.snapshot import IMEX_CHANNEL
 from tests.support import node as standin
-from tests.support.node import BRISK, HANG, StandInNode
+from tests.support.node import HANG, StandInNode
 
 GB200 = MACHINES["gb200"]()
 GPU = [gpu.id for gpu in GB200.gpus]
@@ -26,36 +25,10 @@ WELL = Vitals(
     remap_pending=False,
     remap_failed=False,
     recovery_action=RecoveryAction.NONE,
+    fabric_ready=True,
     nvlinks=18,
     most_nvlinks=18,
 )
-
-
-class Watched:
-    """The loop runs only while a test waits."""
-
-    def __init__(self, node, known, patience):
-        self.monitor = Monitor(node.roots, known, replace(BRISK, **patience))
-        self.seen = []
-        self._runner = asyncio.Runner()
-        self._task = self._runner.get_loop().create_task(self.monitor.run(self.seen.append))
-
-    def run(self, coroutine):
-        return self._runner.run(asyncio.wait_for(coroutine, 30))
-
-    def until(self, holds=lambda snapshot: True):
-        async def wait():
-            while not (self.seen and holds(self.seen[-1])):
-                assert not self._task.done(), self._task.exception()
-                await asyncio.sleep(0.005)
-            return self.seen[-1]
-
-        return self.run(wait())
-
-    def close(self):
-        self._task.cancel()
-        self.run(asyncio.wait([self._task]))
-        self._runner.close()
 
 
 @pytest.fixture
@@ -68,27 +41,6 @@ def nics_only(tmp_path):
     node = StandInNode(tmp_path, Machine.build(nics=GB200.nics))
     node.library.unlink()
     return node
-
-
-@pytest.fixture
-def watch():
-    with contextlib.ExitStack() as stack:
-        yield lambda node, known=None, **patience: stack.enter_context(
-            contextlib.closing(Watched(node, known, patience))
-        )
-
-
-@pytest.fixture
-def spawns(monkeypatch):
-    """The module of each child that has been started."""
-    started, enter = [], child.Child.__aenter__
-
-    def counted(self):
-        started.append(self._command[3])
-        return enter(self)
-
-    monkeypatch.setattr(child.Child, "__aenter__", counted)
-    return started
 
 
 def all_well(snapshot):
@@ -115,20 +67,45 @@ def test_the_first_snapshot_is_whole_and_later_ones_differ_but_share_its_machine
     node.set_remapping(0, pending=True)
     node.set_remapping(1, failed=True)
     node.set_recovery_action(1, RecoveryAction.DRAIN_AND_RESET)
-    node.set_fabric(1, True)
-    node.set_fabric(2, False)
-    node.set_fabric(3, True, status=standin.UNKNOWN_ERROR)
     node.fail(2, standin.NOT_SUPPORTED, "nvmlDeviceGetGpuFabricInfoV")
     node.set_nvml({"3.recovery_action": None, "3.ecc": None, "3.remap_pending": None})
     action = RecoveryAction.DRAIN_AND_RESET
     expected = [
         replace(WELL, uncorrected_ecc=2, remap_pending=True),
-        replace(WELL, remap_failed=True, recovery_action=action, fabric_ready=True),
-        replace(WELL, fabric_ready=False),
-        Vitals(fabric_ready=False, nvlinks=18, most_nvlinks=18),
+        replace(WELL, remap_failed=True, recovery_action=action),
+        WELL,
+        Vitals(fabric_ready=True, nvlinks=18, most_nvlinks=18),
     ]
     assert watched.until(lambda s: [s.vitals[g] for g in GPU] == expected).machine is first.machine
     assert all(a != b for a, b in itertools.pairwise(watched.seen))
+
+
+def test_a_gpu_has_a_clique_only_while_it_is_on_a_fabric_that_reaches_other_nodes(node, watch):
+    def fabric(snapshot):
+        return [(snapshot.vitals[g.id].fabric_ready, g.clique) for g in snapshot.machine.gpus]
+
+    node.set_clique(0, None)
+    node.set_clique(1, "00000000-0000-0000-0000-000000000000.0")
+    node.set_fabric(2, False)
+    node.set_fabric(3, True, status=standin.UNKNOWN_ERROR)
+    node.fail(2, standin.NOT_SUPPORTED, "nvmlDeviceGetGpuFabricInfoV")
+    watched = watch(node)
+    assert fabric(watched.until()) == [(None, None), (True, None), (False, None), (False, None)]
+    clique = "0123abcd-0000-4000-8000-00000000ff01.4294967294"
+    for index in range(4):
+        node.set_clique(index, clique)
+    watched.until(lambda s: fabric(s) == [(True, clique)] * 4)
+
+
+def test_shared_nvidia_nodes_are_followed_under_both_roots(node, watch):
+    watched = watch(node)
+    assert watched.until().nvidia_nodes == {"nvidiactl"}
+    node.add_dev_node(IMEX_CHANNEL)
+    node.add_dev_node("nvidia-other")
+    standin.write(node.roots.driver / "dev", **{"nvidia-uvm": ""})
+    watched.until(lambda s: s.nvidia_nodes == {"nvidiactl", "nvidia-uvm", IMEX_CHANNEL})
+    (node.roots.dev / IMEX_CHANNEL).unlink()
+    watched.until(lambda s: s.nvidia_nodes == {"nvidiactl", "nvidia-uvm"})
 
 
 def test_lost_nvlinks_change_the_machine_until_they_return(node, watch):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from devplugin.hardware import Patience, Roots
 from devplugin.model import LinkLayer, RecoveryAction
+from tests.support import mig_state
 
 LIBRARY = "libnvidia-ml.so.1"
 HIDDEN = "FFFFFFFF:FF:FF.0"
@@ -71,6 +72,12 @@ def _write_port(device, port):
 
 def _bus_id(address):
     return address.upper().zfill(16)
+
+
+def _fabric(clique):
+    cluster, _, number = (clique or "").replace("-", "").partition(".")
+    values = {"fabric_state": 3, "fabric_status": 0, "cluster": cluster, "clique": number}
+    return values if clique else dict.fromkeys(values)
 
 
 class StandInNode:
@@ -144,9 +151,10 @@ class StandInNode:
         """One end of one NVLink."""
         self.set_nvml({f"{index}.link{number}.active": int(active)})
 
-    def xid(self, index, number):
-        """With None for an index, the event names no GPU."""
-        self._event(index, XID_EVENT, number)
+    def xid(self, index, number, instance=None):
+        """With None for an index, the event names no GPU. `instance` is a MIG instance's index."""
+        ids = [self.nvml.get(f"{index}.mig{instance}.{key}", -1) for key in ("gi", "ci")]
+        self._event(index, XID_EVENT, number, *ids)
 
     def set_ecc(self, index, uncorrected):
         self.set_nvml({f"{index}.ecc": uncorrected})
@@ -166,6 +174,19 @@ class StandInNode:
         state = {None: 0, False: 2, True: 3}[ready]
         self.set_nvml({f"{index}.fabric_state": state, f"{index}.fabric_status": status})
 
+    def set_clique(self, index, clique):
+        """The GPU joins a fabric, or with None is on none."""
+        self.set_nvml({f"{index}.{key}": value for key, value in _fabric(clique).items()})
+
+    def become(self, machine):
+        """The GPUs, all well, take this machine's MIG instances, cliques and NVLinks."""
+        self.machine = machine
+        self._add_gpus()
+
+    def add_dev_node(self, name):
+        path = self.roots.dev / name
+        write(path.parent, **{path.name: ""})
+
     def list_gpus(self, order):
         """NVML now lists these of the machine's GPUs, given by their first indexes, all well."""
         state = dict.fromkeys(key for key in self.nvml if key[0].isdigit())
@@ -175,9 +196,9 @@ class StandInNode:
             state |= {f"{index}.peer{i}": values.get(f"peer{p}") for i, p in enumerate(order)}
         self.set_nvml(state | {"count": len(order)})
 
-    def _event(self, index, kind, data):
+    def _event(self, index, kind, data, gi=-1, ci=-1):
         with self._events.open("a") as events:
-            events.write(f"{-1 if index is None else index} {kind} {data}\n")
+            events.write(f"{-1 if index is None else index} {kind} {data} {gi} {ci}\n")
 
     def function(self, address):
         return (self.roots.sysfs / "bus/pci/devices" / address).resolve()
@@ -264,11 +285,13 @@ class StandInNode:
     def _add_gpus(self):
         machine = self.machine
         addresses = {g.id: g.pci_address or f"0001:{g.index:02x}:00.0" for g in machine.gpus}
-        counts = {machine.nvlinks(a, b) for a, b in itertools.combinations(addresses, 2)}
-        switched = len(machine.gpus) > 2 and len(counts) == 1 and 0 not in counts
+        whole = [gpu.id for gpu in machine.gpus if gpu.mig is None]
+        counts = {machine.nvlinks(a, b) for a, b in itertools.combinations(whole, 2)}
+        switched = len(whole) > 2 and len(counts) == 1 and 0 not in counts
         if switched:
             self.add_function(NVSWITCH, vendor="0x10de", **{"class": "0x068000"})
-        state = {"count": len(machine.gpus)}
+        state = dict.fromkeys(key for key in self.nvml if key[0].isdigit())
+        state["count"] = len(machine.gpus)
         self._gpus = {}
         for gpu in machine.gpus:
             path = self.add_function(addresses[gpu.id], gpu.pci_bridges, gpu.numa_node)
@@ -284,13 +307,17 @@ class StandInNode:
                 "bus_id": _bus_id(addresses[gpu.id]),
                 "events": XID_EVENT | DOUBLE_BIT_ECC_EVENT,
                 **dict.fromkeys(("ecc", "remap_pending", "remap_failed", "recovery_action"), 0),
+                **_fabric(gpu.clique),
+                **mig_state.of(gpu),
             }
+            for node in itertools.chain(*(instance.capabilities for instance in gpu.mig or ())):
+                self.add_dev_node(node)
             far_ends = []
             for peer in machine.gpus:
                 if count := machine.nvlinks(gpu.id, peer.id):
                     values[f"peer{peer.index}"] = 1
                     far_ends += [(TO_GPU, addresses[peer.id])] * count
-            if switched:
+            if switched and gpu.mig is None:
                 far_ends = [(TO_SWITCH, NVSWITCH)] * max(counts)
             for number, (kind, address) in enumerate(far_ends):
                 fields = {"active": 1, "type": kind, "bus_id": _bus_id(address)}

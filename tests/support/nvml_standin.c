@@ -2,7 +2,8 @@
  *
  * Its state is "<this library's path>.state": lines of "key value", which tests/support/node.py
  * replaces whole. "fault.<GPU index or nvml>.<function or *>" holds the code to return, or "hang"
- * (until the line goes), or "crash". Events are lines of "index type data", appended to ".events".
+ * (until the line goes), or "crash". Events are lines of "index type data gi ci", in ".events".
+ * A MIG instance's keys start with "<GPU index>.mig<index>.", and it shares its GPU's faults.
  * Once the key "frozen" is seen, calls look for neither changes nor faults, and so cost far less.
  */
 #define _GNU_SOURCE
@@ -20,7 +21,7 @@ enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE =
 enum { NOT_FOUND = 6, TIMEOUT = 10, ARGUMENT_VERSION_MISMATCH = 25 };
 enum { ECC_UNCORRECTED = 1, ECC_VOLATILE = 0, FIELD_RECOVERY_ACTION = 230, UNSIGNED_INT = 1 };
 enum { P2P_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
-enum { MAX_GPUS = 128, MAX_LINKS = 36, TEXT = 256 };
+enum { MAX_GPUS = 128, MAX_MIG = 8, MAX_LINKS = 36, TEXT = 256 };
 
 typedef int nvmlReturn_t;
 typedef struct nvmlDevice_st { char unused; } *nvmlDevice_t;
@@ -49,11 +50,31 @@ typedef struct {
     unsigned long long eventType, eventData;
     unsigned gpuInstanceId, computeInstanceId;
 } nvmlEventData_t;
+typedef struct {
+    unsigned multiprocessorCount, engineCounts[5], gpuInstanceSliceCount, computeInstanceSliceCount;
+    unsigned long long memorySizeMB;
+} nvmlDeviceAttributes_t;
+/* The handle of a GPU instance or compute instance is that of a MIG device in it. */
+typedef nvmlDevice_t nvmlGpuInstance_t, nvmlComputeInstance_t;
+typedef struct { nvmlDevice_t device; unsigned id, profileId, placement[2]; } nvmlGpuInstanceInfo_t;
+typedef struct {
+    nvmlDevice_t device;
+    nvmlGpuInstance_t gpuInstance;
+    unsigned id, profileId, placement[2];
+} nvmlComputeInstanceInfo_t;
+typedef struct {
+    unsigned id, isP2pSupported, sliceCount, instanceCount, multiprocessorCount, engineCounts[5];
+    unsigned long long memorySizeMB;
+} nvmlGpuInstanceProfileInfo_t;
+typedef struct {
+    unsigned id, sliceCount, instanceCount, multiprocessorCount, engineCounts[5];
+} nvmlComputeInstanceProfileInfo_t;
 typedef struct nvmlEventSet_st { FILE *log; unsigned long long masks[MAX_GPUS]; } *nvmlEventSet_t;
 
-static struct nvmlDevice_st gpus[MAX_GPUS];
+static struct nvmlDevice_st gpus[MAX_GPUS][1 + MAX_MIG]; /* each GPU, then its MIG devices */
 
-#define INDEX(device) ((int)((device) - gpus))
+#define INDEX(device) ((int)((device) - *gpus) / (1 + MAX_MIG))
+#define MIG_INDEX(device) ((int)((device) - *gpus) % (1 + MAX_MIG) - 1) /* -1 for a GPU */
 #define TRY(call) do { nvmlReturn_t code = (call); if (code) return code; } while (0)
 #define ENTER(device) TRY(fault(INDEX(device), __func__))
 
@@ -126,9 +147,17 @@ static nvmlReturn_t fault(int index, const char *function) {
     return SUCCESS;
 }
 
+/* A handle of a destroyed instance is an invalid argument. */
+static nvmlReturn_t get_own(nvmlDevice_t device, const char *key, char *value) {
+    int gpu = INDEX(device), mig = MIG_INDEX(device);
+    if (mig < 0) return get(value, "%d.%s", gpu, key);
+    if (!get(value, "%d.mig%d.%s", gpu, mig, key)) return SUCCESS;
+    return get(value, "%d.mig%d.uuid", gpu, mig) ? INVALID_ARGUMENT : NOT_SUPPORTED;
+}
+
 static nvmlReturn_t get_text(nvmlDevice_t device, const char *key, char *out, unsigned size) {
     char value[TEXT];
-    TRY(get(value, "%d.%s", INDEX(device), key));
+    TRY(get_own(device, key, value));
     if (strlen(value) >= size) return INSUFFICIENT_SIZE;
     strcpy(out, value);
     return SUCCESS;
@@ -136,7 +165,7 @@ static nvmlReturn_t get_text(nvmlDevice_t device, const char *key, char *out, un
 
 static nvmlReturn_t get_number(nvmlDevice_t device, const char *key, unsigned *out) {
     char value[TEXT];
-    TRY(get(value, "%d.%s", INDEX(device), key));
+    TRY(get_own(device, key, value));
     *out = strtoul(value, NULL, 10);
     return SUCCESS;
 }
@@ -169,9 +198,9 @@ nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
     char value[TEXT];
     if (index >= MAX_GPUS) return INVALID_ARGUMENT;
-    ENTER(&gpus[index]);
+    ENTER(gpus[index]);
     if (get(value, "%u.uuid", index)) return INVALID_ARGUMENT;
-    *device = &gpus[index];
+    *device = gpus[index];
     return SUCCESS;
 }
 
@@ -179,9 +208,11 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
     char value[TEXT];
     TRY(fault(-1, __func__));
     for (int index = 0; !get(value, "%d.uuid", index); index++) {
-        if (strcmp(value, uuid)) continue;
-        *device = &gpus[index];
-        return SUCCESS;
+        for (nvmlDevice_t each = gpus[index]; each <= gpus[index] + MAX_MIG; each++) {
+            if (get_own(each, "uuid", value) || strcmp(value, uuid)) continue;
+            *device = each;
+            return SUCCESS;
+        }
     }
     return NOT_FOUND;
 }
@@ -226,7 +257,118 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major,
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
     ENTER(device);
+    TRY(get_number(device, "mig_mode", current));
+    if (get_number(device, "mig_pending", pending)) *pending = *current;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *count) {
+    ENTER(device);
+    *count = get_number(device, "mig_mode", count) ? 0 : MAX_MIG;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned index,
+                                                 nvmlDevice_t *mig) {
+    char value[TEXT];
+    ENTER(device);
+    if (index >= MAX_MIG) return INVALID_ARGUMENT;
+    *mig = device + 1 + index;
+    return get_own(*mig, "uuid", value) ? NOT_FOUND : SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *is_mig) {
+    *is_mig = MIG_INDEX(device) >= 0;
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t mig, nvmlDevice_t *device) {
+    *device = gpus[INDEX(mig)];
+    return SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t device, unsigned *id) {
+    ENTER(device);
+    return get_number(device, "gi", id);
+}
+
+nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t device, unsigned *id) {
+    ENTER(device);
+    return get_number(device, "ci", id);
+}
+
+nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t device, nvmlDeviceAttributes_t *out) {
+    unsigned mib;
+    ENTER(device);
+    TRY(get_number(device, "memory_mib", &mib));
+    *out = (nvmlDeviceAttributes_t){.memorySizeMB = mib};
+    TRY(get_number(device, "gi_slices", &out->gpuInstanceSliceCount));
+    return get_number(device, "ci_slices", &out->computeInstanceSliceCount);
+}
+
+/* With a `ci` of -1, any MIG device of that GPU instance. */
+static nvmlReturn_t find_instance(int gpu, unsigned gi, int ci, nvmlDevice_t *found) {
+    unsigned id;
+    for (*found = gpus[gpu] + 1; *found <= gpus[gpu] + MAX_MIG; ++*found) {
+        if (get_number(*found, "gi", &id) || id != gi) continue;
+        if (ci < 0 || (!get_number(*found, "ci", &id) && id == ci)) return SUCCESS;
+    }
+    return NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuInstanceById(nvmlDevice_t device, unsigned id, nvmlGpuInstance_t *gi) {
+    ENTER(device);
+    return find_instance(INDEX(device), id, -1, gi);
+}
+
+nvmlReturn_t nvmlGpuInstanceGetComputeInstanceById(nvmlGpuInstance_t gi, unsigned id,
+                                                   nvmlComputeInstance_t *ci) {
+    unsigned gi_id;
+    ENTER(gi);
+    TRY(get_number(gi, "gi", &gi_id));
+    return find_instance(INDEX(gi), gi_id, id, ci);
+}
+
+/* As on real GPUs, a GPU instance profile's ID differs from its NVML_GPU_INSTANCE_PROFILE_*. */
+#define PROFILE_ID(kind) (40 - (kind))
+
+nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t gi, nvmlGpuInstanceInfo_t *info) {
+    unsigned kind;
+    ENTER(gi);
+    TRY(get_number(gi, "kind", &kind));
+    *info = (nvmlGpuInstanceInfo_t){.device = gpus[INDEX(gi)], .profileId = PROFILE_ID(kind)};
+    return get_number(gi, "gi", &info->id);
+}
+
+nvmlReturn_t nvmlComputeInstanceGetInfo_v2(nvmlComputeInstance_t ci,
+                                           nvmlComputeInstanceInfo_t *info) {
+    ENTER(ci);
+    *info = (nvmlComputeInstanceInfo_t){.device = gpus[INDEX(ci)], .gpuInstance = ci};
+    TRY(get_number(ci, "ci_slices", &info->profileId));
+    return get_number(ci, "ci", &info->id);
+}
+
+/* A GPU supports just the profiles that it has instances of. */
+nvmlReturn_t nvmlDeviceGetGpuInstanceProfileInfo(nvmlDevice_t device, unsigned kind,
+                                                 nvmlGpuInstanceProfileInfo_t *info) {
+    unsigned found, mib;
+    ENTER(device);
+    for (nvmlDevice_t mig = device + 1; mig <= device + MAX_MIG; mig++) {
+        if (get_number(mig, "kind", &found) || found != kind) continue;
+        TRY(get_number(mig, "memory_mib", &mib));
+        *info = (nvmlGpuInstanceProfileInfo_t){.id = PROFILE_ID(kind), .memorySizeMB = mib};
+        return get_number(mig, "gi_slices", &info->sliceCount);
+    }
     return NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlGpuInstanceGetComputeInstanceProfileInfo(
+    nvmlGpuInstance_t gi, unsigned kind, unsigned engines, nvmlComputeInstanceProfileInfo_t *info) {
+    static const unsigned slices[] = {1, 2, 3, 4, 7, 8, 6}; /* by NVML_COMPUTE_INSTANCE_PROFILE_* */
+    ENTER(gi);
+    if (kind >= sizeof slices / sizeof *slices) return NOT_SUPPORTED;
+    *info = (nvmlComputeInstanceProfileInfo_t){.id = slices[kind], .sliceCount = slices[kind]};
+    return SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t a, nvmlDevice_t b, int *level) {
@@ -324,6 +466,10 @@ static nvmlReturn_t get_fabric(nvmlDevice_t device, nvmlGpuFabricInfo_t *info) {
     get_number(device, "fabric_state", &state);
     get_number(device, "fabric_status", &status);
     *info = (nvmlGpuFabricInfo_t){.state = state, .status = status};
+    char hex[TEXT];
+    if (get_own(device, "cluster", hex)) return SUCCESS;
+    for (int i = 0; i < 16; i++) sscanf(hex + 2 * i, "%2hhx", &info->clusterUuid[i]);
+    get_number(device, "clique", &info->cliqueId);
     return SUCCESS;
 }
 
@@ -378,11 +524,11 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, uns
         TRY(fault(-1, __func__));
         clearerr(set->log);
         for (char line[TEXT]; fgets(line, sizeof line, set->log);) {
-            int index;
+            int index, gi, ci;
             unsigned long long type, data;
-            if (sscanf(line, "%d %llu %llu", &index, &type, &data) != 3) continue;
+            if (sscanf(line, "%d %llu %llu %d %d", &index, &type, &data, &gi, &ci) != 5) continue;
             if (index >= 0 && !(set->masks[index] & type)) continue;
-            *event = (nvmlEventData_t){index < 0 ? NULL : &gpus[index], type, data, -1, -1};
+            *event = (nvmlEventData_t){index < 0 ? NULL : gpus[index], type, data, gi, ci};
             return SUCCESS;
         }
         usleep(20000);

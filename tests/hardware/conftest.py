@@ -1,0 +1,56 @@
+import asyncio
+import contextlib
+from dataclasses import replace
+
+import pytest
+
+from devplugin.hardware import Monitor, child
+from tests.support.node import BRISK
+
+
+class Watched:
+    """The loop runs only while a test waits."""
+
+    def __init__(self, node, known, patience):
+        self.monitor = Monitor(node.roots, known, replace(BRISK, **patience))
+        self.seen = []
+        self._runner = asyncio.Runner()
+        self._task = self._runner.get_loop().create_task(self.monitor.run(self.seen.append))
+
+    def run(self, coroutine):
+        return self._runner.run(asyncio.wait_for(coroutine, 30))
+
+    def until(self, holds=lambda snapshot: True):
+        async def wait():
+            while not (self.seen and holds(self.seen[-1])):
+                assert not self._task.done(), self._task.exception()
+                await asyncio.sleep(0.005)
+            return self.seen[-1]
+
+        return self.run(wait())
+
+    def close(self):
+        self._task.cancel()
+        self.run(asyncio.wait([self._task]))
+        self._runner.close()
+
+
+@pytest.fixture
+def watch():
+    with contextlib.ExitStack() as stack:
+        yield lambda node, known=None, **patience: stack.enter_context(
+            contextlib.closing(Watched(node, known, patience))
+        )
+
+
+@pytest.fixture
+def spawns(monkeypatch):
+    """The module of each child that has been started."""
+    started, enter = [], child.Child.__aenter__
+
+    def counted(self):
+        started.append(self._command[3])
+        return enter(self)
+
+    monkeypatch.setattr(child.Child, "__aenter__", counted)
+    return started
