@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import logging
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from devplugin import cluster
-from devplugin.config.fleet import DEFAULT, LABEL, pick
+from devplugin.config.fleet import DEFAULT, LABEL, NVIDIA_LABEL, config_name, pick
 from devplugin.host.files import read_folder, read_text
 from devplugin.model import InputError
+
+log = logging.getLogger(__name__)
 
 
 class Text(NamedTuple):
@@ -56,6 +59,7 @@ class Fleet:
         self._map = cluster.follow_config_map(api, *config_map) if api and config_map else None
         self._map_name = f"ConfigMap {'/'.join(config_map or ())}"
         self._mounted: dict[str, str] | None = None
+        self._warned_of: str | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, name: str | None) -> None:
@@ -70,9 +74,10 @@ class Fleet:
                     await watch.tried.wait()
 
     def read(self) -> Text:
-        if self._node and self._node.latest:
-            self._name = self._node.latest.metadata.labels.get(LABEL) or DEFAULT
         where, entries = self._entries()
+        if self._node and self._node.latest:
+            labels = self._node.latest.metadata.labels
+            self._name = labels.get(LABEL) or self._as_for_nvidia(labels.get(NVIDIA_LABEL), entries)
         key = pick(entries, self._name, where)
         return Text(f"{where}/{key}", entries[key], self._name)
 
@@ -80,6 +85,16 @@ class Fleet:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _as_for_nvidia(self, name: str | None, entries: dict[str, str]) -> str:
+        """A name that we lack is no error: NVIDIA's plugin may be running beside us."""
+        lacking = name if name and config_name(name) not in map(config_name, entries) else None
+        if lacking and lacking != self._warned_of:
+            log.warning(
+                "%s names %r, which is no config here; using the default", NVIDIA_LABEL, name
+            )
+        self._warned_of = lacking
+        return name if name and not lacking else DEFAULT
 
     def _entries(self) -> tuple[str, dict[str, str]]:
         if self._map and self._map.latest and self._map.watch.live:

@@ -68,3 +68,22 @@ async def test_a_restart_without_the_api_server_keeps_the_labels_choice():
         await n.kubelet.restart()
         async with serving(n):
             assert len(await n.kubelet.wait_for(NIC)) == 8
+
+
+@in_loop
+async def test_nvidias_label_picks_a_config_unless_ours_does_or_we_lack_it(caplog):
+    theirs = "nvidia.com/device-plugin.config"
+    async with bench("hgx-h100") as n:
+        mount(n, default=ALL)
+        publish(n, default=ALL, h100=RAILS, one=ONE)
+        n.api.label_node({theirs: "H100.yaml"})
+        async with serving(n):
+            assert len(await n.kubelet.wait_for(NIC)) == 8
+            n.api.label_node({theirs: "h100", "devplugin/config": "one"})
+            await nics_become(n, 1)
+            n.api.label_node({theirs: "a100"})
+            await nics_become(n, 10)
+            publish(n, default=ALL, a100=RAILS)
+            await nics_become(n, 8)
+        assert caplog.text.count("names 'a100', which is no config here") == 1
+        assert "Keeping the last good config" not in caplog.text
