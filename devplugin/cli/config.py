@@ -1,6 +1,7 @@
 """`devplugin config`: work on config files, offline."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import click
@@ -8,6 +9,7 @@ import msgspec
 
 from devplugin.cli.options import PATH
 from devplugin.config import Config, fleet, loads
+from devplugin.config.importing import translate
 from devplugin.host.files import read_folder, read_text
 from devplugin.model import InputError
 from devplugin.model.errors import printable
@@ -24,20 +26,43 @@ def command() -> None:
 def check(file: Path) -> None:
     """Check FILE as `serve` would. Exits 2 if it would be refused.
 
-    FILE may also be a folder of named configs, or a ConfigMap's manifest. To see which
-    NICs it selects on a machine, run `devplugin topo --config FILE`.
+    FILE may also be a folder of named configs, a ConfigMap's manifest, or the chart's values.
+    To see which NICs it selects on a machine, run `devplugin topo --config FILE`.
     """
-    entries = read_folder(file) if file.is_dir() else fleet.in_manifest(read_text(file), str(file))
-    texts = (
-        {str(file): read_text(file)}
-        if entries is None
-        else {f"{file}/{k}": entries[k] for k in sorted(entries)}
-    )
+    texts = _configs(file)
     if not texts:
         raise InputError(f"{file}: this folder holds no config")
     for source, text in texts.items():
         loads(text, source, Strategies)
         click.echo(printable(f"{source}: ok"))
+
+
+def _configs(file: Path) -> dict[str, str]:
+    """Each text by its source."""
+    if file.is_dir():
+        return _within(file, read_folder(file))
+    text, source = read_text(file), str(file)
+    entries = fleet.in_manifest(text, source) or fleet.in_values(text, source)
+    return _within(file, entries) if entries else {source: text}
+
+
+def _within(file: Path, entries: Mapping[str, str]) -> dict[str, str]:
+    return {f"{file}/{key}": entries[key] for key in sorted(entries)}
+
+
+@command.command("import")
+@click.argument("files", type=PATH, nargs=-1, required=True, metavar="FILE...")
+def import_(files: tuple[Path, ...]) -> None:
+    """Print the config that replaces NVIDIA's and Mellanox's plugins.
+
+    Each FILE is NVIDIA's config file or KEY=value lines, Mellanox's config.json, or the
+    manifest of their ConfigMap, DaemonSet or Pod. What cannot be carried over is named on
+    stderr, and in comments.
+    """
+    imported = translate({str(file): read_text(file) for file in files})
+    for note in imported.notes:
+        click.echo(f"Note: {note}", err=True)
+    click.echo(imported.yaml, nl=False)
 
 
 @command.command()

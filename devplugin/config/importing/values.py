@@ -1,0 +1,172 @@
+"""Another program's YAML or JSON, as values that know where they stand."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import yaml
+
+from devplugin.config.reader import MAX_CHARACTERS, MAX_VALUES, compose
+from devplugin.model import InputError
+from devplugin.model.errors import unknown
+
+T = TypeVar("T")
+MAX_DOCUMENTS = 100
+_MAX_DEPTH = 32  # with aliases expanded
+_TRUE, _FALSE = ("true", "t", "1", "yes", "y", "on"), ("false", "f", "0", "no", "n", "off", "")
+
+
+class Notes:
+    """What the operator must know about an import, each thing once."""
+
+    def __init__(self) -> None:
+        self._notes: dict[str, None] = {}
+
+    def add(self, about: "Value | str", effect: str) -> None:
+        self._notes[f"{about.name if isinstance(about, Value) else about}: {effect}"] = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._notes)
+
+
+@dataclass(frozen=True)
+class Value:
+    """Scalars stay text: the setting decides how one is read, not YAML's guess."""
+
+    data: "str | list[Value] | dict[str, Value] | None"
+    source: str
+    line: int = field(default=0, compare=False)
+    path: str = ""
+
+    def __bool__(self) -> bool:
+        return self.data is not None
+
+    def __getitem__(self, key: str) -> "Value":
+        """In any letter case, as Go reads keys. A missing key gives an empty value."""
+        found = [value for name, value in self.pairs().items() if name.lower() == key.lower()]
+        if len(found) > 1:
+            raise found[1].error("given twice; keep one")
+        return found[0] if found else Value(None, self.source, self.line, _below(self.path, key))
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}: {self.path}" if self.path else self.source
+
+    def error(self, message: str) -> InputError:
+        place = (self.source, self.line and f"line {self.line}", self.path, message)
+        return InputError(": ".join(part for part in place if part))
+
+    def build(self, make: Callable[..., T], *arguments: Any, **settings: Any) -> T:
+        """What our settings refuse is reported at this value."""
+        try:
+            return make(*arguments, **settings)
+        except ValueError as error:
+            raise self.error(str(error)) from None
+
+    def pairs(self) -> dict[str, "Value"]:
+        if isinstance(self.data, str | list):
+            raise self.error("expected `key: value` pairs")
+        return self.data or {}
+
+    def items(self) -> list["Value"]:
+        """A single item may stand without its list."""
+        return self.data if isinstance(self.data, list) else [self] if self else []
+
+    def text(self) -> str:
+        if isinstance(self.data, dict | list):
+            raise self.error("expected a single value")
+        return (self.data or "").strip()
+
+    def words(self) -> list["Value"]:
+        """The items of a list, or of a text with commas."""
+        words = (word.strip() for item in self.items() for word in item.text().split(","))
+        return [Value(word, self.source, self.line, self.path) for word in words if word]
+
+    def choice(self, *valid: str) -> Any:
+        """The first is the default."""
+        if (text := self.text().lower() or valid[0]) not in valid:
+            raise self.error(unknown("value", self.text(), valid))
+        return text
+
+    def is_on(self) -> bool:
+        if self.text().lower() not in _TRUE + _FALSE:
+            raise self.error(unknown("value", self.text(), ("true", "false")))
+        return self.text().lower() in _TRUE
+
+    def number(self, least: int = 0) -> int:
+        text = self.text() or "0"
+        if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
+            raise self.error(f"expected a whole number, {least} or more; found {self.text()!r}")
+        return int(text)
+
+    def note_others(self, known: Iterable[str], notes: Notes) -> None:
+        folded = {key.lower() for key in known}
+        for key, value in self.pairs().items():
+            if key.lower() not in folded:
+                notes.add(value, "an unknown key; left out.")
+
+
+def check_size(text: str, source: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{source}: larger than the limit of {MAX_CHARACTERS // 1024} KiB")
+
+
+def documents(text: str, source: str) -> list[Value]:
+    """Those that are not empty."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    try:
+        return _documents(text, source)
+    except InputError:
+        if "\t" not in text:
+            raise
+    readings, errors = [], []
+    for width in 2, 4, 8:  # PyYAML refuses tabs, even in JSON
+        try:
+            readings.append(_documents(text.expandtabs(width), source))
+        except InputError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    if any(reading != readings[0] for reading in readings):
+        raise InputError(f"{source}: its meaning depends on the width of a tab; indent with spaces")
+    return readings[0]
+
+
+def _documents(text: str, source: str) -> list[Value]:
+    parts = re.split(r"(?m)^---(?=\s|$)", text)
+    if len(parts) > MAX_DOCUMENTS:
+        raise InputError(f"{source}: more than the limit of {MAX_DOCUMENTS} YAML documents")
+    found, lines, count = [], 0, itertools.count()
+
+    def convert(node: yaml.Node, path: str, depth: int) -> Value:
+        line = node.start_mark.line + 1
+        if next(count) > MAX_VALUES or depth > _MAX_DEPTH:
+            limits = f"{MAX_VALUES} values or {_MAX_DEPTH} levels"
+            raise InputError(f"{source}: line {line}: over the limit of {limits}")
+        if isinstance(node, yaml.ScalarNode):
+            return Value(None if node.tag.endswith(":null") else node.value, source, line, path)
+        if isinstance(node, yaml.SequenceNode):
+            items = [convert(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(node.value)]
+            return Value(items, source, line, path)
+        pairs: dict[str, Value] = {}
+        for key_node, value_node in node.value:
+            key = convert(key_node, path, depth + 1).text()
+            value = convert(value_node, _below(path, key), depth + 1)
+            if key in pairs:
+                raise value.error("given twice; keep one")
+            pairs[key] = value
+        for merged in pairs.pop("<<").items() if "<<" in pairs else ():
+            pairs = merged.pairs() | pairs
+        return Value(pairs, source, line, path)
+
+    for part in parts:
+        if re.search(r"(?m)^[ \t]*[^#%\s]", part):
+            found.append(convert(compose("\n" * lines + part, source), "", 0))
+        lines += part.count("\n")
+    return found
+
+
+def _below(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
