@@ -30,6 +30,8 @@ def translate(files: Mapping[str, str]) -> Imported:
     inputs = Inputs(notes)
     for path, text in files.items():
         inputs.add(path, text)
+    if inputs.skipped:
+        notes.add("Left out, as holding no settings of either plugin", ", ".join(inputs.skipped))
     sources = ", ".join(files)
     has_nvidia = bool(inputs.nvidia_files or inputs.environment)
     if not has_nvidia and not inputs.mellanox_file:

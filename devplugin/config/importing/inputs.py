@@ -20,6 +20,7 @@ class Inputs:
         self.environment: nvidia.Environment | None = None
         self.mellanox_file: Value | None = None
         self.mellanox_cdi = False
+        self.skipped: list[str] = []
         self._has_nvidia_pod = False
         self._notes = notes
 
@@ -51,7 +52,7 @@ class Inputs:
             return True
         if kind.lower() in ("daemonset", "pod") and self._pod(manifest):
             return True
-        return self._skip(f"{manifest.source}: {kind} {manifest['metadata']['name'].text()}")
+        return self._skip(f"{kind} {manifest['metadata']['name'].text()}".strip())
 
     def _config_map(self, data: Value) -> bool:
         if data.pairs().keys() & nvidia.VARIABLES.keys():  # one for `envFrom`
@@ -113,5 +114,5 @@ class Inputs:
         self.environment = nvidia.Environment(old.variables | new.variables, old.flags | new.flags)
 
     def _skip(self, what: Value | str) -> bool:
-        self._notes.add(what, "holds no settings of either plugin; left out.")
+        self.skipped.append(f"{what.source} line {what.line}" if isinstance(what, Value) else what)
         return False
