@@ -55,7 +55,8 @@ def _flags() -> str:
     def rows() -> Iterator[list[str]]:
         for flag in serve.command.params:
             assert isinstance(flag, click.Option)
-            default = f"`{flag.default}`" if isinstance(flag.default, str) else ""
+            value = ":".join(flag.default) if isinstance(flag.default, tuple) else flag.default
+            default = f"`{value}`" if isinstance(value, str) else ""
             yield [f"`{flag.opts[0]}`", f"`{flag.envvar}`", default, flag.help or ""]
 
     return _table(["Flag", "Variable", "Default", "Meaning"], rows())

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from devplugin.daemon import admissions, allocator
+from devplugin.daemon import admissions, sandbox
 from devplugin.strategy.search import budget
 
 settings.register_profile(
@@ -27,4 +27,4 @@ def unhurried(monkeypatch):
     monkeypatch.setattr(budget, "SECONDS", 60)
     for deadline in "_LIST_SECONDS", "_FETCH_SECONDS", "_WAITS_END_AFTER_SECONDS":
         monkeypatch.setattr(admissions, deadline, 0.5)
-    monkeypatch.setattr(allocator, "_SANDBOX_SECONDS", 1)
+    monkeypatch.setattr(sandbox, "_DECIDE_SECONDS", 1)

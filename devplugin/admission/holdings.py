@@ -1,12 +1,23 @@
 """Which IDs are free. The kubelet says so for the resource that it asks about, and no other."""
 
-from collections.abc import Mapping
+from typing import NamedTuple
 
 from devplugin.admission.attribution import Specs
 from devplugin.model import Listing, PodName
-from devplugin.offers import Offer
+from devplugin.offers import Offer, Pool
 
 _Claim = tuple[PodName, str]
+
+
+class Claim(NamedTuple):
+    resource: str
+    id: str
+    pod: PodName | None
+    companions: frozenset[str]
+
+    @property
+    def candidate(self) -> str:
+        return self.id.partition("::")[0]
 
 
 class Holdings:
@@ -19,6 +30,7 @@ class Holdings:
         """Still listed, as older kubelets list dead pods, but since seen to be available."""
         self._withheld: dict[str, set[str]] = {}
         """Held by nobody that we know, such as an init container from before our restart."""
+        self._companions: dict[tuple[str, str], frozenset[str]] = {}
 
     def update(self, listing: Listing, given: Listing, specs: Specs) -> None:
         self._claims, self.listed = {}, True
@@ -41,18 +53,21 @@ class Holdings:
             self._claims.setdefault(resource, set()).update((pod, i) for i in ids)
             self._released.get(resource, set()).difference_update((pod, i) for i in ids)
 
-    def by_device(self) -> Mapping[str, set[tuple[str, PodName]]]:
-        """Under which resources each device is held, ours or not, and by whom."""
-        devices: dict[str, set[tuple[str, PodName]]] = {}
-        for resource in self._claims:
-            for pod, held in self._current(resource):
-                devices.setdefault(held.partition("::")[0], set()).add((resource, pod))
-        return devices
+    def accompany(self, resource: str, ids: frozenset[str], nics: frozenset[str]) -> None:
+        """Notes the NICs that came with these IDs. The kubelet keeps no record of them."""
+        self._companions.update({(resource, i): nics for i in ids})
+
+    def claims(self) -> list[Claim]:
+        """Under every resource, ours or not."""
+        held: list[tuple[str, str, PodName | None]]
+        held = [(r, i, pod) for r in self._claims for pod, i in self._current(r)]
+        held += [(r, i, None) for r, ids in self._withheld.items() for i in ids]
+        return [Claim(r, i, pod, self._companions.get((r, i), frozenset())) for r, i, pod in held]
 
     def _current(self, resource: str) -> set[_Claim]:
         return self._claims.get(resource, set()) - self._released.get(resource, set())
 
-    def free(self, offer: Offer) -> frozenset[str]:
+    def free(self, offer: Offer | Pool) -> frozenset[str]:
         taken = {held for _, held in self._current(offer.resource)}
         taken.update(self._withheld.get(offer.resource, ()))
         return frozenset(

@@ -8,13 +8,14 @@ import click
 import msgspec
 
 from devplugin.cli import options
-from devplugin.cli.inputs import load_config, load_snapshot
+from devplugin.cli.inputs import find_devices, load_config, load_snapshot
 from devplugin.cli.options import flag
 from devplugin.health import Tracker
-from devplugin.model import Grants, InputError, Machine
+from devplugin.model import Grants, InputError
 from devplugin.model.errors import unknown
 from devplugin.offers import offer
 from devplugin.planner import Assessor, decide, what_if
+from devplugin.planner.companions import all_devices
 from devplugin.planner.explanation import explain
 from devplugin.planner.runner_up import rivals
 from devplugin.strategy.registry import Strategies
@@ -35,13 +36,8 @@ _COUNT = click.IntRange(min=0)
 @flag("--strategy", help="As the pod's annotation would name it.")
 @options.config
 @options.hardware
-@flag(
-    "--output",
-    "-o",
-    type=click.Choice(["text", "json", "svg"], case_sensitive=False),
-    default="text",
-    help="For people, programs or tickets.",
-)
+@options.nccl_topology
+@options.output_or_picture
 def command(
     gpus: int,
     nics: int,
@@ -53,6 +49,7 @@ def command(
     sysfs_root: Path,
     dev_root: Path,
     driver_root: Path,
+    nccl_topology: Path | None,
     output: str,
 ) -> None:
     """Show what a request would get: each stage's work, the winner and the runner-up."""
@@ -60,12 +57,19 @@ def command(
     strategies = Strategies(settings)
     if strategy is not None and strategy not in strategies:
         raise InputError(f"--strategy: {unknown('strategy', strategy, strategies)}")
-    snapshot = load_snapshot(topology, sysfs_root, dev_root, driver_root)
+    snapshot = load_snapshot(topology, sysfs_root, dev_root, driver_root, nccl_topology)
     conditions = Tracker(None, "").assess(snapshot, settings.health, None, time.time())
     offers = offer(snapshot, settings, conditions)
-    held = _devices(offers.machine, busy)
+    held = find_devices(offers.machine, busy, "--busy")
     free = what_if.free_ids(offers, held)
-    wants = _wants({settings.gpus.resource: gpus, settings.nics.resource: nics}, limit, free)
+    counts = {
+        next(iter(offers.gpu_resources), settings.gpus.resource): gpus,
+        next(iter(offers.nic_resources), settings.nics.resource): nics,
+    }
+    slots = {resource: frozenset(pool.entries) for resource, pool in offers.pools.items()}
+    wants = _wants(counts, limit, {**free, **slots})
+    if wants.keys() <= slots.keys():
+        raise InputError("a pool leaves nothing to choose; ask for GPUs as well")
 
     decision = decide(what_if.question(wants, free, strategy), offers, strategies)
     holds = {resource: frozenset(ids) for resource, ids in decision.plan.items()}
@@ -73,24 +77,16 @@ def command(
     if output == "svg":
         from devplugin.cli.render.picture import picture
 
-        won = offers.devices(holds)
-        click.echo(picture(offers.machine, highlight=won, busy=held, left_out=offers.left_out))
+        won, title = all_devices(offers, outcome.subject, holds), Path(topology or "").name
+        click.echo(
+            picture(offers.machine, highlight=won, busy=held, left_out=offers.left_out, title=title)
+        )
     elif output == "json":
         click.echo(msgspec.json.format(msgspec.json.encode(explain(outcome, rivals(outcome)))))
     else:
         from devplugin.cli.render import explanation
 
         explanation.show(explain(outcome, rivals(outcome)), offers.warnings)
-
-
-def _devices(machine: Machine, lists: Sequence[str]) -> set[str]:
-    found = set()
-    for reference in " ".join(lists).replace(",", " ").split():
-        if (device := machine.find(reference)) is None:
-            names = (device.name for device in machine.devices.values())
-            raise InputError(f"--busy: {unknown('device', reference, names)}")
-        found.add(device.id)
-    return found
 
 
 def _wants(counts: dict[str, int], limits: Sequence[str], free: Grants) -> dict[str, int]:

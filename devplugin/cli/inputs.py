@@ -1,6 +1,7 @@
 """Turns the shared flags into a config and a snapshot of the hardware."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 from devplugin import formats
@@ -10,7 +11,8 @@ from devplugin.formats.builtin import MACHINES
 from devplugin.formats.overlay import overlay
 from devplugin.hardware import Roots, discover
 from devplugin.host.files import read_folder, read_text
-from devplugin.model import InputError, Snapshot
+from devplugin.model import InputError, Machine, Snapshot
+from devplugin.model.errors import unknown
 from devplugin.strategy.registry import Strategies
 
 
@@ -35,6 +37,17 @@ def load_snapshot(
 
 def load_nccl_tree(path: Path | None) -> nccl_tree.NcclTree | None:
     return nccl_tree.read(read_text(path), str(path)) if path else None
+
+
+def find_devices(machine: Machine, lists: Sequence[str], flag: str) -> set[str]:
+    """The IDs of the devices that a flag's comma-separated values name."""
+    found = set()
+    for reference in " ".join(lists).replace(",", " ").split():
+        if (device := machine.find(reference)) is None:
+            names = (device.name for device in machine.devices.values())
+            raise InputError(f"{flag}: {unknown('device', reference, names)}")
+        found.add(device.id)
+    return found
 
 
 def described(topology: str) -> Snapshot:

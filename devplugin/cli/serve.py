@@ -45,8 +45,17 @@ def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple
 @options.nccl_topology
 @flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
 @options.state_dir
+@flag(
+    "--cdi-dir",
+    type=PATH,
+    multiple=True,
+    default=("/etc/cdi", "/var/run/cdi"),
+    help="The runtime's CDI folders; ours goes in the last.",
+)
+@flag("--devinfo-dir", type=PATH, default=str(Options.devinfo_dir), help="For Multus's files.")
 @flag("--listen", metavar="HOST:PORT", callback=_address, help="For /metrics, /healthz, /readyz.")
 @flag("--expose-pod-names", is_flag=True, help="Name the pods that hold devices in /metrics.")
+@flag("--shadow", is_flag=True, help="Register nothing; judge the running pods' placements.")
 @flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
 @flag("--node-name", help="This node's name in the API server.")
 @flag("--log-format", type=click.Choice(["text", "json"]), default="text", help="`text` or `json`.")
@@ -61,8 +70,11 @@ def command(
     nccl_topology: Path | None,
     kubelet_dir: Path,
     state_dir: Path,
+    cdi_dir: tuple[Path, ...],
+    devinfo_dir: Path,
     listen: tuple[str, int] | None,
     expose_pod_names: bool,
+    shadow: bool,
     kubeconfig: Path | None,
     node_name: str | None,
     log_format: str,
@@ -75,10 +87,13 @@ def command(
         nccl_tree=load_nccl_tree(nccl_topology),
         kubelet_dir=kubelet_dir,
         state_dir=state_dir,
+        cdi_dirs=cdi_dir,
+        devinfo_dir=devinfo_dir,
         config=config,
         config_map=config_map,
         listen=listen,
         expose_pod_names=expose_pod_names,
+        shadow=shadow,
         kubeconfig=kubeconfig,
         node_name=node_name,
     )

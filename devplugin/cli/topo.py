@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 
 from devplugin.cli import options
-from devplugin.cli.inputs import load_config, load_snapshot
+from devplugin.cli.inputs import find_devices, load_config, load_snapshot
 from devplugin.formats import topo_json
-from devplugin.model import InputError, Machine
-from devplugin.model.errors import printable, unknown
+from devplugin.model import InputError
+from devplugin.model.errors import printable
 from devplugin.offers import offer
 
 
@@ -43,14 +43,13 @@ def command(
     settings = load_config(config)
     snapshot = load_snapshot(topology, sysfs_root, dev_root, driver_root, nccl_topology)
     offers = offer(snapshot, settings)
-    # A machine read from this command's JSON may already carry the config's warnings.
-    warnings = list(dict.fromkeys(offers.warnings))
+    warnings = list(offers.warnings)
     if output == "json":
         click.echo(topo_json.dump(offers.machine, offers.left_out, warnings))
     elif output == "svg":
         from devplugin.cli.render.picture import picture
 
-        marked = _highlighted(offers.machine, highlight)
+        marked = find_devices(offers.machine, highlight, "--highlight")
         title = Path(topology).name if topology else ""
         click.echo(picture(offers.machine, highlight=marked, left_out=offers.left_out, title=title))
         for warning in warnings:
@@ -59,13 +58,3 @@ def command(
         from devplugin.cli.render import machine_report
 
         machine_report.show(offers.machine, offers.left_out, warnings)
-
-
-def _highlighted(machine: Machine, lists: Sequence[str]) -> set[str]:
-    found = set()
-    for reference in " ".join(lists).replace(",", " ").split():
-        if (device := machine.find(reference)) is None:
-            names = (device.name for device in machine.devices.values())
-            raise InputError(f"--highlight: {unknown('device', reference, names)}")
-        found.add(device.id)
-    return found

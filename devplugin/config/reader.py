@@ -89,6 +89,8 @@ def compose(text: str, source: str) -> Node:
     except yaml.reader.ReaderError as error:
         line = f"line {text.count(chr(10), 0, error.position) + 1}: "
         raise InputError(f"{source}: {line}holds a control character; remove it") from None
+    except (OverflowError, ValueError):
+        raise InputError(f"{source}: not valid YAML: an escape names no character") from None
     if not documents:
         # An editor truncates a file before it writes; that must not mean "offer everything".
         raise InputError(f"{source}: empty; for the defaults, write `version: 1`")

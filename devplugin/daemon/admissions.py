@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from devplugin.admission import Attribution, Holdings, Subject
 from devplugin.cluster import Pods
-from devplugin.config import Config
 from devplugin.kubelet import PodResources, Unavailable
 from devplugin.model import Grants, Listing, PodName, PodSpec
+from devplugin.offers import Mode, Offers
 from devplugin.planner import Cause, Fallback
 
 log = logging.getLogger(__name__)
@@ -32,15 +32,20 @@ class Found(NamedTuple):
 class Admissions:
     def __init__(self, pod_resources: PodResources, pods: Pods | None) -> None:
         self.holdings = Holdings()
+        self.listing: Listing = {}
         self._pod_resources, self._pods = pod_resources, pods
-        self._specs: Mapping[PodName, PodSpec] = pods.specs if pods else {}
+        self.specs: Mapping[PodName, PodSpec] = pods.specs if pods else {}
         self._attribution = Attribution()
         self._calls = 0
 
-    async def find(self, resource: str, size: int, config: Config) -> Found:
+    async def find(self, resource: str, size: int, offers: Offers) -> Found:
         """The container being admitted. Never raises."""
         self._calls += 1
-        self._attribution.pair(config.gpus.resource, config.nics.resource)
+        counted = [r for r, offer in offers.resources.items() if offer.mode is not Mode.MEMORY]
+        self._attribution.pair(
+            next((r for r in counted if r in offers.gpu_resources), ""),
+            next((r for r in counted if r in offers.nic_resources), ""),
+        )
         try:
             return await self._find(resource, size)
         except Exception as error:
@@ -75,10 +80,10 @@ class Admissions:
             fallbacks.append(Fallback(Cause.NO_POD_RESOURCES, error.cause))
         list_seconds = time.monotonic() - started
         if self._pods and listing is not None:
-            missing = self._attribution.specs_to_fetch(listing, self._specs, resource, size)
+            missing = self._attribution.specs_to_fetch(listing, self.specs, resource, size)
             seconds = min(_FETCH_SECONDS, _WAITS_END_AFTER_SECONDS - list_seconds)
             await self._pods.fetch(missing, seconds)
-        subject = self._attribution.identify(listing, self._specs, resource, size, time.monotonic())
+        subject = self._attribution.identify(listing, self.specs, resource, size, time.monotonic())
         if listing is not None:
             self._hold(listing)
         if subject.spec is None:
@@ -87,4 +92,5 @@ class Admissions:
         return Found(subject, tuple(fallbacks), list_seconds)
 
     def _hold(self, listing: Listing) -> None:
-        self.holdings.update(listing, self._attribution.given(listing, self._specs), self._specs)
+        self.listing = listing
+        self.holdings.update(listing, self._attribution.given(listing, self.specs), self.specs)

@@ -4,16 +4,17 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 
+from devplugin.admission.conflicts import clashes
 from devplugin.daemon.admissions import Admissions
 from devplugin.daemon.node import Node
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.sandbox import Sandbox
 from devplugin.handover import Handover, hand_over
 from devplugin.kubelet import Refused
-from devplugin.model.pci import pci_order
-from devplugin.planner import Decision, Question, decide, runs_third_party_code
+from devplugin.offers import Entry
+from devplugin.planner import Decision, Question
+from devplugin.planner.parcels import parcel
 
-_SANDBOX_SECONDS = 0.05
 _ALLOCATE_FOLLOWS_SECONDS = 1
 
 
@@ -35,11 +36,16 @@ class Allocator:
         if not max(1, len(must)) <= size <= len(ids):
             raise Refused(f"cannot choose {size} of {len(ids)} IDs, {len(must)} of them required")
 
-        found = await self._admissions.find(resource, size, self._node.config)
+        if resource in self._node.offers.pools:
+            return [*must, *sorted(ids - must)][:size]
+
+        found = await self._admissions.find(resource, size, self._node.offers)
         holdings, offers = self._admissions.holdings, self._node.offers.resources
         hint = None
         if offer := offers.get(resource):
             hint = holdings.correct(offer, ids, must) or found.subject.numa_hint(offer, must)
+        if len(safe := must | ids - self._clashes(resource, ids)) >= size:
+            ids = safe
         question = Question(
             resource=resource,
             size=size,
@@ -50,7 +56,7 @@ class Allocator:
             numa_hint=hint,
             fallbacks=found.fallbacks,
         )
-        decision = await self._decide(question)
+        decision = await self._sandbox.decide(question, self._node.offers, self._node.strategies)
 
         now = time.monotonic()
         self._answered = decision, now
@@ -67,24 +73,47 @@ class Allocator:
         if decision := self._decision_for(resource, granted):
             subject = decision.question.subject
         else:
-            subject = (await self._admissions.find(resource, len(ids), self._node.config)).subject
+            subject = (await self._admissions.find(resource, len(ids), self._node.offers)).subject
+        node, entries = self._node, self._entries(resource, granted)
+        if why := self._refusal(resource, granted, entries):
+            asyncio.get_running_loop().call_soon(self._reporter.refused, subject, why)
+            raise Refused(why)
         holds = self._admissions.record(subject, resource, granted)
 
-        entries = self._node.ever_offered[resource]
-        devices = sorted({entries[i].device for i in granted}, key=pci_order)
-        handover = hand_over(devices, self._node.snapshot, self._node.config)
+        carried = parcel(node.offers, subject, holds, resource, entries)
+        extra = frozenset(nic.id for nic in carried.nics) - {e.device.id for e in entries}
+        self._admissions.holdings.accompany(resource, granted, extra)
+        if (
+            not (offered := node.offers.advertised.get(resource))
+            or granted - offered.entries.keys()
+        ):
+            node.refresh()  # its new IDs must not be given as well
+        handover = hand_over(carried, node.snapshot, node.config, node.resolvable or frozenset())
         report, seconds = self._reporter.allocated, time.monotonic() - started
         asyncio.get_running_loop().call_soon(report, subject, holds, decision, seconds)
         return handover
 
-    async def _decide(self, question: Question) -> Decision:
-        offers, strategies = self._node.offers, self._node.strategies
-        if not runs_third_party_code(question, offers, strategies):
-            return decide(question, offers, strategies)
-        outcome = await self._sandbox.decide(question, offers, _SANDBOX_SECONDS)
-        if isinstance(outcome, Decision):
-            return outcome
-        return decide(question, offers, strategies, instead=outcome)
+    def _entries(self, resource: str, ids: Iterable[str]) -> list[Entry]:
+        listed = map(self._node.ever_offered[resource].__getitem__, ids)
+        return [entry for entry in listed if isinstance(entry, Entry)]
+
+    def _clashes(self, resource: str, ids: Iterable[str]) -> set[str]:
+        return clashes(self._admissions.holdings.claims(), resource, self._entries(resource, ids))
+
+    def _refusal(self, resource: str, ids: frozenset[str], entries: Sequence[Entry]) -> str | None:
+        offers = self._node.offers
+        if (offer := offers.resources.get(resource)) and offer.one_only and len(ids) > 1:
+            return f"{resource} is time-sliced, and a container may ask for only 1, not {len(ids)}"
+        if len(gpus := sorted({entry.name for entry in entries if entry.mib})) > 1:
+            return (
+                f"{len(ids)} of {resource} must be on one GPU, but the kubelet gave units of "
+                f"{', '.join(gpus)}; no single GPU that it could choose has that much free"
+            )
+        if len(entries) < len(ids) and resource not in offers.pools:
+            return f"{resource} has just stopped being a pool"
+        if clashing := self._clashes(resource, ids):
+            return f"another pod still holds {min(clashing)}, under an earlier config"
+        return None
 
     def _decision_for(self, resource: str, ids: frozenset[str]) -> Decision | None:
         """The kubelet may skip the question, and is free to ignore the answer."""

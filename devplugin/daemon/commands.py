@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
+from devplugin.admission.conflicts import holders
 from devplugin.daemon.admissions import Admissions
 from devplugin.daemon.memory import Memory
 from devplugin.daemon.protocol import Clear, Command, GetStatus, ReleaseNvml, Reply, ResumeNvml
@@ -50,6 +51,8 @@ class Commands:
         match command:
             case GetStatus():
                 await self._admissions.refresh()
+                if self._view.shadow:
+                    await self._view.shadow.update()
                 decisions = await self._reporter.history.explanations()
                 return Reply(status=replace(self._view.status(), decisions=decisions))
             case Clear(device):
@@ -70,7 +73,8 @@ class Commands:
             node.observe(self._monitor.accept_nvlinks(device.id))
         node.clear(device.id)
         absence, holdings = node.snapshot.absent.get(device.id), self._admissions.holdings
-        if absence is Absence.HIDDEN and (not holdings.listed or device.id in holdings.by_device()):
+        held = not holdings.listed or device.id in holders(holdings.claims(), machine)
+        if absence is Absence.HIDDEN and held:
             return Reply(message=f"{device.name} is kept: it seems to be in a pod's namespace")
         if self._monitor and absence:
             self._monitor.forget(device.id)

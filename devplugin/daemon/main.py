@@ -15,11 +15,13 @@ from devplugin.daemon.allocator import Allocator
 from devplugin.daemon.commands import Commands
 from devplugin.daemon.config_origin import origin
 from devplugin.daemon.config_source import ConfigSource
+from devplugin.daemon.host_files import HostFiles
 from devplugin.daemon.memory import Memory
 from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.sandbox import Sandbox
+from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.view import View
 from devplugin.formats.nccl_tree import NcclTree
 from devplugin.formats.overlay import overlay
@@ -38,11 +40,14 @@ class Options:
     nccl_tree: NcclTree | None = None
     kubelet_dir: Path
     state_dir: Path
+    cdi_dirs: tuple[Path, ...] = (Path("/var/run/cdi"),)
+    devinfo_dir: Path = Path("/var/run/k8s.cni.cncf.io/devinfo/dp")
     config: Path | None = None
     config_map: tuple[str, str] | None = None
     """Its namespace and name."""
     listen: tuple[str, int] | None = None
     expose_pod_names: bool = False
+    shadow: bool = False
     kubeconfig: Path | None = None
     node_name: str | None = None
     patience: Patience = field(default_factory=Patience)
@@ -70,9 +75,11 @@ async def serve(options: Options) -> None:
         pods, events, monitor = None, None, None
         if api:
             cleanup.push_async_callback(api.close)
-            pods, events = cluster.Pods(api), cluster.Events(api)
+            pods, events = cluster.Pods(api), None if options.shadow else cluster.Events(api)
         else:
             log.warning("No API server, so what else a container wants has to be guessed")
+        if options.shadow:
+            log.info("In shadow mode: nothing is registered with the kubelet")
         cleanup.push_async_callback(source.close)
         await source.start()
         pod_resources = PodResources(options.kubelet_dir)
@@ -89,7 +96,8 @@ async def serve(options: Options) -> None:
         reporter = Reporter(node, counts, events)
         plugins = Plugins(options.kubelet_dir, Allocator(node, admissions, sandbox, reporter))
         node.on_lists, node.on_health = plugins.advertise, reporter.health_changed
-        view = View(node, admissions.holdings, plugins, source)
+        shadow = Shadow(node, admissions, sandbox) if options.shadow else None
+        view = View(node, admissions.holdings, plugins, source, shadow)
         counts.add_gauges(view.status, options.expose_pod_names)
         commands = Commands(view, admissions, reporter, monitor, memory)
         await commands.restore_release()
@@ -106,9 +114,11 @@ async def serve(options: Options) -> None:
                 await sandbox.load(loaded)
                 node.configure(loaded)
 
-        jobs = [plugins.run(), node.run(), admissions.poll(), follow_config()]
+        jobs = [node.run(), admissions.poll(), follow_config()]
+        files = HostFiles(node, options.cdi_dirs, options.devinfo_dir, read_only=options.shadow)
+        jobs += [files.run(), (shadow or plugins).run()]
         jobs += [control.serve(options.state_dir, commands.answer)]
-        jobs += [pods.run(), events.run()] if pods and events else []
+        jobs += [part.run() for part in (pods, events) if part]
         jobs += [monitor.run(node.observe)] if monitor else []
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]

@@ -1,5 +1,6 @@
 """Every metric, declared once. Their names and labels are public."""
 
+import collections
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import (
@@ -77,7 +78,7 @@ class _Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
-        offered = [((d.resource, d.id, d.name), d) for d in status.devices if d.resource]
+        offered = [((r, d.id, d.name), d) for d in status.devices for r in d.resources]
         yield _gauge(
             "devices",
             "Advertised IDs. `state` is `free`, `held` or `unhealthy`.",
@@ -125,7 +126,15 @@ class _Gauges(Collector):
             "kubelet_watching",
             "1 while the kubelet has a ListAndWatch stream open.",
             ("resource",),
-            {(r.name,): r.watched for r in status.resources},
+            {(r.name,): r.watched for r in status.resources if status.shadow is None},
+        )
+        yield _gauge(
+            "shadow_containers",
+            "With `--shadow`: running containers placed `as_well` as we would, or `worse`.",
+            ("quality",),
+            collections.Counter(
+                ("worse" if each.shortfall else "as_well",) for each in status.shadow or ()
+            ),
         )
         yield _gauge(
             "nvml_state",

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from devplugin.admission import Holdings
+from devplugin.admission.conflicts import holders, withheld
+from devplugin.admission.holdings import Claim
 from devplugin.daemon.config_source import Loaded
 from devplugin.daemon.memory import Memory
+from devplugin.handover.gpus import cdi_name, extra_cdi_names
 from devplugin.health import Tracker
-from devplugin.model import Condition, Device, Machine, PodName, Snapshot
-from devplugin.offers import Entry, Offers, offer
+from devplugin.model import Condition, Device, Machine, Snapshot
+from devplugin.offers import Listed, Offers, offer
 from devplugin.planner import warm_up
 
 log = logging.getLogger(__name__)
@@ -25,82 +29,108 @@ class Node:
         self.config, self.strategies = loaded.config, loaded.strategies
         self.snapshot = Snapshot(machine=Machine.build())
         self.offers = offer(self.snapshot, self.config)
-        self.ever_offered: dict[str, dict[str, Entry]] = {}
+        self.ever_offered: dict[str, dict[str, Listed]] = {}
         """The kubelet may allocate an ID just as we withdraw it, and that pod must not fail."""
-        self.on_lists: Callable[[Mapping[str, Sequence[Entry]]], None] = lambda lists: None
+        self.resolvable: frozenset[str] | None = None
+        """The CDI names that the host has specs for, once they have been read."""
+        self.changed = asyncio.Event()
+        self.on_lists: Callable[[Mapping[str, Sequence[Listed]]], None] = lambda lists: None
         self.on_health: Callable[[Device, Condition | None], None] = lambda device, now: None
         self._holdings, self._memory, self._gpus_on_bus = holdings, memory, gpus_on_bus
         self._tracker = Tracker(memory.faults(), memory.boot_id)
         self._inputs: object = None
+        self._plain: tuple[object, Offers] = None, self.offers  # as if every device were healthy
 
     def configure(self, loaded: Loaded) -> None:
         self.config, self.strategies = loaded.config, loaded.strategies
         if self._inputs:
-            self._refresh()
+            self.refresh()
 
     def observe(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self._refresh()
+        self.refresh()
 
     def clear(self, device_id: str) -> None:
         self._tracker.clear(device_id)
-        self._refresh()
+        self.refresh()
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             if self._inputs:
-                self._refresh()
+                self.refresh()
 
-    def _refresh(self) -> None:
-        held = self._holdings.by_device()
-        known = frozenset(held) if self._holdings.listed else None
-        conditions = self._tracker.assess(self.snapshot, self.config.health, known, time.time())
+    def resolve(self, names: frozenset[str] | None) -> None:
+        self.resolvable = names
+        self.refresh()
+
+    def refresh(self) -> None:
+        if (inputs := (self.snapshot, self.config)) != self._plain[0]:
+            self._plain = inputs, offer(*inputs, gpus_on_bus=self._gpus_on_bus)
+        claims, plain = self._holdings.claims(), self._plain[1]
+        held = frozenset(holders(claims, plain.machine)) if self._holdings.listed else None
+        health = self._tracker.assess(self.snapshot, self.config.health, held, time.time())
         self._memory.keep_faults(self._tracker.saved)  # at every tick, to retry a failed write
         if not self.snapshot.described:
             self._memory.keep_machine(self.snapshot.machine)
-        conditions = {**self._held_elsewhere(held), **conditions}
-        inputs = self.snapshot, self.config, self.strategies, conditions
-        if inputs != self._inputs:
-            before = self.offers
-            self.offers = offer(
-                self.snapshot, self.config, conditions, gpus_on_bus=self._gpus_on_bus
-            )
-            self._inputs = inputs
-            for name, offered in self.offers.resources.items():
-                self.ever_offered.setdefault(name, {}).update(offered.entries)
-            self.on_lists({r: list(o.entries.values()) for r, o in self.offers.resources.items()})
-            self._report(before, self.offers)
-            warm_up(self.offers)
+        conditions = {
+            **self._without_cdi_spec(plain),
+            **health,
+            **self._held_elsewhere(claims, plain),
+            **{device: condition for device, condition in health.items() if not condition.healthy},
+        }
+        if (everything := (*inputs, self.strategies, conditions, self.resolvable)) != self._inputs:
+            self._inputs = everything
+            self._publish(offer(*inputs, conditions, gpus_on_bus=self._gpus_on_bus))
 
-    def _held_elsewhere(self, held: Mapping[str, Set[tuple[str, PodName]]]) -> dict[str, Condition]:
-        """The kubelet counts each resource apart, so a renamed one would give a device twice."""
-        machine, config, found = self.snapshot.machine, self.config, {}
-        for devices, ours in (
-            (machine.gpus, config.gpus.resource),
-            (machine.nics, config.nics.resource),
-        ):
-            for device in devices:
-                if others := {resource for resource, _ in held.get(device.id, ())} - {ours}:
-                    before = self.offers.conditions.get(device.id)
-                    found[device.id] = Condition(
-                        healthy=False,
-                        reason="held_elsewhere",
-                        detail=f"a pod holds it as {min(others)}; it is offered once that pod ends",
-                        since=before.since if before else time.time(),
-                    )
-        return found
+    def _publish(self, offers: Offers) -> None:
+        handover = self.config.gpus.handover
+        if handover.uses_cdi and self.resolvable is not None:
+            missing = (name for name in extra_cdi_names(handover) if name not in self.resolvable)
+            warnings = (f"no CDI spec has {name}, so pods do not get it" for name in missing)
+            offers = replace(offers, warnings=(*offers.warnings, *warnings))
+        before, self.offers = self.offers, offers
+        for name, offered in offers.advertised.items():
+            self.ever_offered.setdefault(name, {}).update(offered.entries)
+        self.on_lists({r: list(o.entries.values()) for r, o in offers.advertised.items()})
+        self.changed.set()
+        self._report(before, offers)
+        warm_up(offers)
+
+    def _held_elsewhere(self, claims: Sequence[Claim], offers: Offers) -> dict[str, Condition]:
+        detail = "a pod holds it as {}, in a way that is no longer offered; it waits for that pod"
+        return {
+            device: self._condition(device, False, "held_elsewhere", detail.format(resource))
+            for device, resource in withheld(claims, offers).items()
+        }
+
+    def _without_cdi_spec(self, offers: Offers) -> dict[str, Condition]:
+        """Only degraded: the runtime may have folders that we do not see, and it retries."""
+        handover = self.config.gpus.handover
+        if not handover.uses_cdi or self.resolvable is None:
+            return {}
+        entries = (e for r in offers.gpu_resources for e in offers.resources[r].entries.values())
+        names = {cdi_name(entry, handover): entry.device.id for entry in entries}
+        detail = "no CDI spec has {}, so its pods cannot start; run `nvidia-ctk cdi generate`"
+        return {
+            device: self._condition(device, True, "no_cdi_spec", detail.format(name))
+            for name, device in names.items()
+            if name not in self.resolvable
+        }
+
+    def _condition(self, device: str, healthy: bool, reason: str, detail: str) -> Condition:
+        before = self.offers.conditions.get(device)
+        since = before.since if before and before.reason == reason else time.time()
+        return Condition(healthy=healthy, reason=reason, detail=detail, since=since)
 
     def _report(self, before: Offers, now: Offers) -> None:
         for warning in now.warnings:
             if warning not in before.warnings:
                 log.warning("%s", warning)
-        for name, offered in now.resources.items():
-            if (
-                name not in before.resources
-                or offered.entries.keys() != before.resources[name].entries.keys()
-            ):
-                names = " ".join(c.device.name for c in offered.candidates.values())
+        for name, offered in now.advertised.items():
+            was = before.advertised.get(name)
+            if was is None or offered.entries.keys() != was.entries.keys():
+                names = " ".join(device.name for device in offered.members)
                 log.info("Offering %d of %s: %s", len(offered.entries), name, names)
         for device in now.machine.devices.values():
             old, new = before.conditions.get(device.id), now.conditions.get(device.id)

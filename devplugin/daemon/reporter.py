@@ -12,7 +12,9 @@ from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
 from devplugin.handover import nccl
 from devplugin.model import Condition, Device, Grants
+from devplugin.offers import Mode
 from devplugin.planner import Assessor, Decision, Outcome
+from devplugin.planner.companions import all_devices
 
 log = logging.getLogger(__name__)
 
@@ -43,17 +45,21 @@ class Reporter:
         self, subject: Subject, holds: Grants, decision: Decision | None, seconds: float
     ) -> None:
         self._counts.call_seconds.labels("Allocate").observe(seconds)
-        if len(holds) == 1:
+        ours = self._node.offers.advertised.keys()
+        if len(ours & holds.keys()) <= 1:
             self._conclude()
         current = self._admitting = self._admitting or _Admitting(subject)
         current.subject, current.holds = subject, holds
         current.decisions += [decision] if decision else []
-        if subject.wants.keys() & self._node.offers.resources.keys() <= holds.keys():
+        if subject.wants.keys() & ours <= holds.keys():
             self._conclude()
         elif current.timer is None:  # a guess may expect a call that never comes
             current.timer = asyncio.get_running_loop().call_later(
                 SAME_CONTAINER_SECONDS, self._conclude
             )
+
+    def refused(self, subject: Subject, why: str) -> None:
+        self._warn_pod(subject, "AllocationRefused", f"is refused: {why}")
 
     def health_changed(self, device: Device, condition: Condition | None) -> None:
         if condition is None:
@@ -75,7 +81,7 @@ class Reporter:
         subject, offers = current.subject, self._node.offers
         if (
             subject.spec
-            and not subject.wants.keys() & offers.resources.keys() <= current.holds.keys()
+            and not subject.wants.keys() & offers.advertised.keys() <= current.holds.keys()
         ):
             log.info("%s: its admission ended half way", subject)
             return
@@ -90,10 +96,26 @@ class Reporter:
             message = f"got {names}, which is less than an idle node would give. {shortfall}"
             self._warn_pod(subject, "PlacementDegraded", message)
         self._check_own_hcas(outcome)
+        self._check_single_nic(outcome)
+
+    def _check_single_nic(self, outcome: Outcome) -> None:
+        """Under Mellanox's plugin, a request for 1 meant every NIC."""
+        offers, names = outcome.offers, outcome.names
+        gpus = sum(len(names.get(resource, ())) for resource in offers.gpu_resources)
+        nics = [(resource, n) for resource in offers.nic_resources for n in names.get(resource, ())]
+        if gpus < 2 or len(nics) != 1:
+            return
+        offer = offers.advertised[nics[0][0]]
+        if offer.mode is Mode.EXCLUSIVE and len(offer.members) > 1:
+            message = (
+                f"has {gpus} GPUs but only one NIC: {offer.resource} counts NICs here, and is "
+                "not a pool in which 1 means all. Ask for as many as the GPUs need."
+            )
+            self._warn_pod(outcome.subject, "SingleNIC", message)
 
     def _check_own_hcas(self, outcome: Outcome) -> None:
         container, machine = outcome.subject.container, outcome.offers.machine
-        granted = outcome.offers.devices(outcome.holds)
+        granted = all_devices(outcome.offers, outcome.subject, outcome.holds)
         others = [nic.name for nic in machine.nics if nic.id not in granted]
         if not container or container.nccl_ib_hca is None or len(others) == len(machine.nics):
             return

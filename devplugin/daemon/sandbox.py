@@ -15,10 +15,12 @@ from typing import Self
 from devplugin.config import Config
 from devplugin.daemon.config_source import Loaded
 from devplugin.offers import Offers
-from devplugin.planner import Cause, Decision, Fallback, Question
+from devplugin.planner import Cause, Decision, Fallback, Question, decide, runs_third_party_code
+from devplugin.planner.decide import Strategies
 
 log = logging.getLogger(__name__)
 
+_DECIDE_SECONDS = 0.05
 _START_SECONDS = 30
 _LOAD_WAIT_SECONDS = 3  # a config waits this long for its child, then takes effect without
 _RETRY_SECONDS = 5
@@ -59,9 +61,16 @@ class Sandbox:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._ready.wait(), _LOAD_WAIT_SECONDS)
 
-    async def decide(
-        self, question: Question, offers: Offers, seconds: float
-    ) -> Decision | Fallback:
+    async def decide(self, question: Question, offers: Offers, strategies: Strategies) -> Decision:
+        """Built-in stages run here, and so does `topology` when the child gives no answer."""
+        if not runs_third_party_code(question, offers, strategies):
+            return decide(question, offers, strategies)
+        outcome = await self._ask(question, offers, _DECIDE_SECONDS)
+        if isinstance(outcome, Decision):
+            return outcome
+        return decide(question, offers, strategies, instead=outcome)
+
+    async def _ask(self, question: Question, offers: Offers, seconds: float) -> Decision | Fallback:
         worker, self._idle, spoiled = self._idle, None, self._spoiled
         if worker is None:
             return Fallback(Cause.STRATEGY_STARTING, "its process is starting")

@@ -3,13 +3,17 @@
 from dataclasses import dataclass, field
 
 from devplugin.model import Condition, NvmlState
+from devplugin.offers import Mode
+from devplugin.planner.comparison import Comparison
 from devplugin.planner.explanation import Explanation
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceStatus:
     name: str
-    strategy: str
+    mode: Mode
+    strategy: str | None
+    """None for a pool, where there is nothing to choose."""
     watched: bool
     """Whether the kubelet has a ListAndWatch stream open."""
     total: int
@@ -21,7 +25,8 @@ class ResourceStatus:
 class DeviceStatus:
     id: str
     name: str
-    resource: str | None
+    resources: list[str]
+    """Those that it is offered under, and `accompanying` if it comes with GPUs."""
     left_out: str | None
     """Why it is not offered."""
     healthy: bool
@@ -43,3 +48,5 @@ class Status:
     warnings: list[str]
     decisions: list[Explanation] = field(default_factory=list)
     """Oldest first."""
+    shadow: list[Comparison] | None = None
+    """The running containers, under `serve --shadow`."""

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from devplugin.admission import Holdings
+from devplugin.admission.conflicts import holders
 from devplugin.daemon.config_source import ConfigSource
 from devplugin.daemon.node import Node
+from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.status import DeviceStatus, ResourceStatus, Status
 from devplugin.kubelet import Plugins
+from devplugin.offers import ACCOMPANYING, Offer
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,11 @@ class View:
     holdings: Holdings
     plugins: Plugins
     source: ConfigSource
+    shadow: Shadow | None
 
     def not_ready(self) -> str | None:
+        if self.shadow:
+            return None if self.holdings.listed else "the kubelet's PodResources does not answer"
         streaming = self.plugins.streaming
         if not streaming:
             return "there is no device to offer"
@@ -34,13 +40,15 @@ class View:
             resources=list(self._resources(self.plugins.streaming)),
             devices=list(self._devices()),
             warnings=list(self.node.offers.warnings),
+            shadow=self.shadow.comparisons if self.shadow else None,
         )
 
     def _resources(self, streaming: Mapping[str, bool]) -> Iterator[ResourceStatus]:
-        for name, offer in self.node.offers.resources.items():
+        for name, offer in self.node.offers.advertised.items():
             yield ResourceStatus(
                 name=name,
-                strategy=offer.strategy,
+                mode=offer.mode,
+                strategy=offer.strategy if isinstance(offer, Offer) else None,
                 watched=streaming.get(name, False),
                 total=len(offer.entries),
                 healthy=sum(entry.healthy for entry in offer.entries.values()),
@@ -49,20 +57,17 @@ class View:
 
     def _devices(self) -> Iterator[DeviceStatus]:
         offers = self.node.offers
-        resource_of = {
-            entry.device.id: name
-            for name, offer in offers.resources.items()
-            for entry in offer.entries.values()
-        }
-        holders = self.holdings.by_device()
+        members = {name: offer.members for name, offer in offers.advertised.items()}
+        members[ACCOMPANYING] = offers.accompanying
+        claims = holders(self.holdings.claims(), offers.machine)
         for device in offers.machine.devices.values():
             condition = offers.conditions.get(device.id)
             yield DeviceStatus(
                 id=device.id,
                 name=device.name,
-                resource=resource_of.get(device.id),
+                resources=[name for name in members if device in members[name]],
                 left_out=offers.left_out.get(device.id),
                 healthy=condition is None or condition.healthy,
                 condition=condition,
-                holders=sorted({str(pod) for _, pod in holders.get(device.id, ())}),
+                holders=sorted({str(c.pod) for c in claims.get(device.id, ()) if c.pod}),
             )

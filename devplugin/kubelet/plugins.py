@@ -8,7 +8,7 @@ from devplugin.kubelet.changes import Changes
 from devplugin.kubelet.endpoint import Endpoint
 from devplugin.kubelet.folder import Folder
 from devplugin.kubelet.service import Backend, Service
-from devplugin.offers import Entry
+from devplugin.offers import Listed
 
 # inotify tells nothing of a socket that starts to listen, or of one whose owner was killed.
 _POLL_SECONDS = 0.5
@@ -28,7 +28,7 @@ class Plugins:
         """For each advertised resource, whether the kubelet is watching its devices."""
         return {name: endpoint.service.streaming for name, endpoint in self._endpoints.items()}
 
-    def advertise(self, lists: Mapping[str, Sequence[Entry]]) -> None:
+    def advertise(self, lists: Mapping[str, Sequence[Listed]]) -> None:
         """Offers exactly these resources and devices. Call it at any time, on the loop's thread."""
         for resource in self._endpoints.keys() - lists.keys():
             service = self._endpoints.pop(resource).service

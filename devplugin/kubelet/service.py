@@ -11,7 +11,7 @@ from devplugin.handover import Handover
 from devplugin.kubelet import deviceplugin_pb2 as pb
 from devplugin.kubelet.changes import Changes
 from devplugin.kubelet.sockets import MAX_MESSAGE_BYTES
-from devplugin.offers import Entry
+from devplugin.offers import Listed
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Service:
         self._devices = b""
         self._calls_under_way = 0
 
-    def advertise(self, entries: Sequence[Entry]) -> None:
+    def advertise(self, entries: Sequence[Listed]) -> None:
         devices = pb.ListAndWatchResponse(devices=map(_device, entries)).SerializeToString()
         if devices == self._devices:
             return
@@ -135,7 +135,13 @@ class Service:
         response = pb.AllocateResponse()
         for wanted in pb.AllocateRequest.FromString(request).container_requests:
             handover = await self._backend.allocate(self.resource, wanted.devices_ids[:])
-            answer = response.container_responses.add(envs=handover.env)
+            answer = response.container_responses.add(
+                envs=handover.env, annotations=handover.annotations
+            )
+            for mount in handover.mounts:
+                answer.mounts.add(container_path=mount.container_path, host_path=mount.host_path)
+            for name in handover.cdi_devices:
+                answer.cdi_devices.add(name=name)
             for node in handover.device_nodes:
                 answer.devices.add(
                     container_path=node.container_path,
@@ -148,7 +154,7 @@ class Service:
         return pb.PreStartContainerResponse()
 
 
-def _device(entry: Entry) -> pb.Device:
+def _device(entry: Listed) -> pb.Device:
     device = pb.Device(ID=entry.id, health="Healthy" if entry.healthy else "Unhealthy")
     if entry.numa_node is not None:
         device.topology.nodes.add(ID=entry.numa_node)

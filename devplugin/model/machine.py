@@ -66,6 +66,12 @@ class Machine:
         """By ID: the GPUs, then the NICs."""
         return {device.id: device for device in (*self.gpus, *self.nics)}
 
+    @cached_property
+    def owners(self) -> Mapping[str, str]:
+        """The ID of the device behind each device's or MIG instance's ID."""
+        instances = {each.id: gpu.id for gpu in self.gpus for each in gpu.mig or ()}
+        return {device: device for device in self.devices} | instances
+
     def distance(self, a: str, b: str) -> Distance:
         """The PCIe path between two devices, whether or not NVLink joins them too."""
         return self._distances[a][b]

@@ -29,10 +29,14 @@ class Demand:
     units: int
     candidates: tuple[Candidate, ...]
     """A binder gets those that passed the filters, in the sorters' order."""
+    undivided: bool = False
+    """All the units must come from one candidate, as GPU memory must."""
 
     @property
     def span(self) -> int:
-        """Over how many candidates the units go: as many as can be."""
+        """Over how many candidates the units go: as many as can be, unless it is undivided."""
+        if self.undivided:
+            return min(1, len(self.candidates))
         repeats = sum(c.must_include - 1 for c in self.candidates if c.must_include)
         return min(self.units - repeats, len(self.candidates))
 

@@ -3,29 +3,31 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from devplugin.config import Nics, Selector
+from devplugin.config import Accompany, NicPool, Nics, Selector
+from devplugin.config.nics import plain
 from devplugin.model import Distance, Machine, Nic
-from devplugin.model.pci import pci_address
 
 
-def select_nics(
-    machine: Machine, settings: Nics, gpus_on_bus: bool
+def select(
+    machine: Machine,
+    among: Sequence[Nic],
+    settings: Nics | NicPool | Accompany,
+    key: str,
+    gpus_on_bus: bool,
 ) -> tuple[dict[str, str], list[str]]:
-    """The reason for each NIC left out, by ID, and warnings."""
-    if not settings.enabled:
-        return {nic.id: "nics.enabled is false" for nic in machine.nics}, []
+    """The reason for each NIC left out, by ID, and warnings. `key` is where the settings stand."""
     left_out: dict[str, str] = {}
     warnings = []
     for number, selector in enumerate(settings.exclude):
         matched = [nic for nic in machine.nics if matches(selector, nic)]
-        for nic in matched:
-            left_out.setdefault(nic.id, f"matches nics.exclude[{number}]")
+        for nic in filter(among.__contains__, matched):
+            left_out.setdefault(nic.id, f"matches {key}.exclude[{number}]")
         names_one = selector.name or selector.netdev or selector.pci_address
         if names_one and machine.nics and not matched:
-            warnings.append(f"nics.exclude[{number}] matches no NIC on this node")
-    nics = [nic for nic in machine.nics if nic.id not in left_out]
+            warnings.append(f"{key}.exclude[{number}] matches no NIC on this node")
+    nics = [nic for nic in among if nic.id not in left_out]
     selectors = [selector for selector in settings.include if isinstance(selector, Selector)]
-    refused = dict.fromkeys((nic.id for nic in nics), "matches nothing in nics.include")
+    refused = dict.fromkeys((nic.id for nic in nics), f"matches nothing in {key}.include")
     awaits_gpus = "rails" in settings.include and gpus_on_bus and not machine.gpus
     if awaits_gpus and nics:  # a storage NIC that a pod got meanwhile could not be taken back
         refused = dict.fromkeys(refused, "not known to be a rail: no GPU is known yet")
@@ -44,8 +46,8 @@ def select_nics(
     for nic in nics:
         if nic.id in refused and not any(matches(selector, nic) for selector in selectors):
             left_out[nic.id] = refused[nic.id]
-    if machine.nics and len(left_out) == len(machine.nics) and not awaits_gpus:
-        warnings.append("nics.include and nics.exclude leave no NIC to offer")
+    if among and len(left_out) == len(among) and not awaits_gpus:
+        warnings.append(f"{key}.include and {key}.exclude leave no NIC to offer")
     return left_out, warnings
 
 
@@ -53,18 +55,20 @@ def matches(selector: Selector, nic: Nic) -> bool:
     """What is unknown about a NIC matches nothing."""
     rate = max((port.rate_gbps for port in nic.ports), default=0)
     return (
-        _any_match(selector.name, [nic.name])
-        and _any_match(selector.netdev, nic.netdevs)
-        and _any_match([pci_address(a) or a for a in selector.pci_address], [nic.pci_address])
-        and _any_match([v.lower().removeprefix("0x") for v in selector.vendor], [nic.vendor])
-        and _any_match(selector.driver, [nic.driver])
-        and _any_match(selector.link_layer, nic.link_layers)
+        any_match(selector.name, [nic.name])
+        and any_match(selector.netdev, nic.netdevs)
+        and any_match([*map(plain, selector.pci_address)], [nic.pci_address])
+        and any_match([*map(plain, selector.vendor)], [nic.vendor])
+        and any_match([*map(plain, selector.model)], [nic.model])
+        and any_match(selector.driver, [nic.driver])
+        and any_match(selector.link_layer, nic.link_layers)
         and (selector.min_rate_gbps is None or rate >= selector.min_rate_gbps)
         and (selector.max_rate_gbps is None or 0 < rate <= selector.max_rate_gbps)
     )
 
 
-def _any_match(patterns: Sequence[str], values: Iterable[str | None]) -> bool:
+def any_match(patterns: Sequence[str], values: Iterable[str | None]) -> bool:
+    """True, too, if there are no patterns."""
     return not patterns or any(
         fnmatchcase(value.lower(), pattern.lower())
         for value in values

@@ -4,16 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from devplugin.config import Pipeline
 from devplugin.model import Grants, NoFit, Request, Role
 from devplugin.model.errors import unknown
 from devplugin.model.quality import Quality
-from devplugin.offers import Offers
+from devplugin.offers import Mode, Offers
+from devplugin.planner.companions import all_devices, fixed_demands
 from devplugin.planner.records import Cause, Decision, Fallback, Question
 from devplugin.planner.requests import Asks, container_asks, narrowed, pod_asks, to_ids, to_request
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import Strategy, bind, prepare
+from devplugin.strategy.registry import compose
 
 Strategies = Mapping[str, Strategy]
+
+# What a mode adds after the strategy's own stages, and keeps when the strategy has failed.
+_SHARING = {
+    Mode.SHARED: (compose("", Pipeline(sorters=("least-used",))),),
+    Mode.PACKED: (compose("", Pipeline(sorters=("tightest",))),),
+    Mode.MEMORY: (compose("", Pipeline(filters=("room",), sorters=("tightest",))),),
+}
 
 
 @dataclass(frozen=True)
@@ -112,13 +122,17 @@ def _plan(question: Question, offers: Offers, choice: _Choice) -> Decision | NoF
 
 
 def _locality(decision: Decision, offers: Offers) -> tuple[float, ...]:
-    return Quality.of(offers.machine, offers.devices(decision.plan)).locality
+    devices = all_devices(offers, decision.question.subject, decision.plan)
+    return Quality.of(offers.machine, devices).locality
 
 
 def _place(
     question: Question, offers: Offers, choice: _Choice, asks: Asks, free: Grants, siblings: Grants
 ) -> Decision | NoFit:
-    request, steps = prepare(to_request(asks, offers, free, siblings), choice.preparing)
+    preparing = {r: choice.preparing[r] + _SHARING.get(offers.resources[r].mode, ()) for r in asks}
+    request, steps = prepare(to_request(asks, offers, free, siblings), preparing)
+    if fixed := fixed_demands(offers, question.subject):
+        request = replace(request, demands=request.demands + fixed)
     placement = bind(request, choice.binding.binder.stage)
     if isinstance(placement, NoFit):
         return placement

@@ -52,6 +52,6 @@ def explain(outcome: Outcome, rivals: Iterable[Decision], time: float | None = N
 
 def _named(step: Step, outcome: Outcome) -> Step:
     offer = outcome.offers.resources.get(step.resource)
-    known = offer.candidates if offer else {}  # the config may have changed in between
-    names = (known[c].device.name if c in known else c for c in step.candidates)
+    known = offer.names if offer else {}  # the config may have changed in between
+    names = (known.get(c, c) for c in step.candidates)
     return replace(step, candidates=tuple(names))

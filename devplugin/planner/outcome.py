@@ -8,6 +8,7 @@ from devplugin.model import Grants
 from devplugin.model.quality import Quality
 from devplugin.offers import Offers
 from devplugin.planner import what_if
+from devplugin.planner.companions import all_devices, companions
 from devplugin.planner.decide import Strategies, decide, runs_third_party_code
 from devplugin.planner.records import Decision, Fallback
 
@@ -43,19 +44,22 @@ class Outcome:
 
     @property
     def names(self) -> Mapping[str, Sequence[str]]:
-        return self.offers.names(self.holds)
+        extra = companions(self.offers, self.subject, self.holds)
+        return self.offers.names(self.holds) | {r: [n.name for n in extra[r]] for r in extra}
 
     @property
     def shortfall(self) -> list[str]:
         """How it is worse than on an idle node; empty if it is not."""
-        if self.on_idle_node is None or self.quality.rank >= self.on_idle_node.rank:
-            return []
-        found = []
-        for field, (label, more_is_better) in _NOTABLE.items():
-            got, ideal = getattr(self.quality, field), getattr(self.on_idle_node, field)
-            if got != ideal and (got < ideal) == more_is_better:
-                found.append(f"{label}: {got}, against {ideal}")
-        return found
+        return shortfall(self.quality, self.on_idle_node) if self.on_idle_node else []
+
+
+def shortfall(quality: Quality, better: Quality) -> list[str]:
+    found = []
+    for field, (label, more_is_better) in _NOTABLE.items() if quality.rank < better.rank else ():
+        got, ideal = getattr(quality, field), getattr(better, field)
+        if got != ideal and (got < ideal) == more_is_better:
+            found.append(f"{label}: {got}, against {ideal}")
+    return found
 
 
 class Assessor:
@@ -68,29 +72,33 @@ class Assessor:
         self._idle: dict[object, Quality | None] = {}
 
     def outcome(self, subject: Subject, holds: Grants, decisions: Sequence[Decision]) -> Outcome:
-        wants = {r: len(holds[r]) for r in self.offers.resources if r in holds}
+        wants = {r: len(holds[r]) for r in self.offers.advertised if r in holds}
+        others = {r: ids for r, ids in subject.holds.items() if r not in self.offers.advertised}
         strategy = subject.spec.strategy if subject.spec else None
-        if (key := (*wants.items(), strategy)) not in self._idle:
+        if (key := (*wants.items(), *others.items(), strategy)) not in self._idle:
             if len(self._idle) >= self._MOST_REMEMBERED:
                 self._idle.clear()
-            self._idle[key] = self._on_idle_node(wants, strategy)
+            self._idle[key] = self._on_idle_node(wants, others, strategy)
         return Outcome(
             subject=subject,
             holds=holds,
             decisions=tuple(decisions),
             offers=self.offers,
             strategies=self._strategies,
-            quality=self._quality(holds),
+            quality=self._quality(subject, holds),
             on_idle_node=self._idle[key],
         )
 
-    def _on_idle_node(self, wants: Mapping[str, int], strategy: str | None) -> Quality | None:
-        if not wants:
+    def _on_idle_node(
+        self, wants: Mapping[str, int], others: Grants, strategy: str | None
+    ) -> Quality | None:
+        free = what_if.free_ids(self.offers, sick_too=True)
+        if wants.keys().isdisjoint(free):
             return None
-        question = what_if.question(wants, what_if.free_ids(self.offers, sick_too=True), strategy)
+        question = what_if.question(wants, free, strategy, others)
         if runs_third_party_code(question, self.offers, self._strategies):
             return None
-        return self._quality(decide(question, self.offers, self._strategies).plan)
+        return self._quality(question.subject, decide(question, self.offers, self._strategies).plan)
 
-    def _quality(self, ids: Mapping[str, Iterable[str]]) -> Quality:
-        return Quality.of(self.offers.machine, self.offers.devices(ids))
+    def _quality(self, subject: Subject, ids: Mapping[str, Iterable[str]]) -> Quality:
+        return Quality.of(self.offers.machine, all_devices(self.offers, subject, ids))

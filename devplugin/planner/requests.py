@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from devplugin.model import Candidate, Demand, Grants, Placement, Request
-from devplugin.offers import Offer, Offers
+from devplugin.offers import Mode, Offer, Offers
 from devplugin.planner.records import Question
 
 _NONE: frozenset[str] = frozenset()
@@ -104,7 +104,7 @@ def to_request(asks: Asks, offers: Offers, free: Grants, siblings: Grants) -> Re
 
 def _demand(ask: Ask, offer: Offer) -> Demand:
     free = Counter([offer.entries[i].candidate_id for i in ask.ids])
-    must = [offer.entries[i].candidate_id for i in ask.must]
+    must = Counter([offer.entries[i].candidate_id for i in ask.must])
     candidates = [
         whole
         if free[name] == whole.total and name not in must
@@ -113,12 +113,17 @@ def _demand(ask: Ask, offer: Offer) -> Demand:
             device=whole.device,
             free=free[name],
             total=whole.total,
-            must_include=must.count(name),
+            must_include=must[name],
         )
         for name, whole in offer.candidates.items()
         if name in free
     ]
-    return Demand(resource=offer.resource, units=ask.units, candidates=tuple(candidates))
+    return Demand(
+        resource=offer.resource,
+        units=ask.units,
+        candidates=tuple(candidates),
+        undivided=offer.mode is Mode.MEMORY,
+    )
 
 
 def to_ids(placement: Placement, asks: Asks, offers: Offers) -> dict[str, tuple[str, ...]]:

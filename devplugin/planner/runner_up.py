@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 
 from devplugin.model.quality import Quality, leftovers
+from devplugin.planner.companions import all_devices
 from devplugin.planner.decide import decide
 from devplugin.planner.outcome import Outcome
 from devplugin.planner.records import Decision
@@ -31,11 +32,12 @@ def rivals(outcome: Outcome) -> Iterator[Decision]:
 
 def runner_up(outcome: Outcome, among: Iterable[Decision]) -> RunnerUp | None:
     offers, machine = outcome.offers, outcome.offers.machine
-    plans = {offers.devices(rival.plan): rival.plan for rival in among}
+    plans = {all_devices(offers, outcome.subject, rival.plan): rival.plan for rival in among}
     if not plans:
         return None
     winner = outcome.decisions[0]
-    won, idle = offers.devices(winner.plan), offers.devices(winner.question.free)
+    won = all_devices(offers, outcome.subject, winner.plan)
+    idle = offers.devices(winner.question.free)
 
     def standing(devices: frozenset[str]) -> tuple[tuple[float, ...], ...]:
         in_order = tuple(device in devices for device in machine.devices)

@@ -8,12 +8,17 @@ from devplugin.offers import Offers
 from devplugin.planner.records import Question
 
 
-def question(wants: Mapping[str, int], free: Grants, strategy: str | None = None) -> Question:
-    """The first call for a pod of one container. There must be enough of each in `free`."""
+def question(
+    wants: Mapping[str, int], free: Grants, strategy: str | None = None, holds: Grants | None = None
+) -> Question:
+    """The first call for a pod of one container.
+
+    `free` must have at least one of the resources, and enough of each that it has.
+    """
     container = Container(name="", wants=wants)
     spec = PodSpec(name=PodName("", ""), uid="", containers=(container,), strategy=strategy)
-    resource, size = next(iter(wants.items()))
-    subject = Subject(wants=wants, pod_wants=wants, spec=spec)
+    resource, size = next(want for want in wants.items() if want[0] in free)
+    subject = Subject(wants=wants, holds=holds or {}, pod_wants=wants, spec=spec)
     return Question(
         resource=resource, size=size, available=free[resource], subject=subject, free=free
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 from google.protobuf.message import Message
 
-from devplugin.handover import DeviceNode, Handover
+from devplugin.handover import DeviceNode, Handover, Mount
 from devplugin.kubelet import deviceplugin_pb2 as pb
 from devplugin.kubelet.sockets import dial
 
@@ -78,7 +78,16 @@ class PluginClient:
             )
             for n in answer.devices
         )
-        return Handover(env=dict(answer.envs), device_nodes=tuple(nodes))
+        mounts = (
+            Mount(container_path=m.container_path, host_path=m.host_path) for m in answer.mounts
+        )
+        return Handover(
+            env=dict(answer.envs),
+            device_nodes=tuple(nodes),
+            mounts=tuple(mounts),
+            annotations=dict(answer.annotations),
+            cdi_devices=tuple(device.name for device in answer.cdi_devices),
+        )
 
     async def call(self, method: str, request: Message) -> bytes:
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]

@@ -30,9 +30,13 @@ class Allocation:
     ids: dict[str, tuple[str, ...]] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     device_nodes: list[DeviceNode] = field(default_factory=list)
+    answers: list[Handover] = field(default_factory=list)
 
     def add(self, handover: Handover) -> None:
         """Takes in one resource's answer. Of two that conflict, a real kubelet keeps either."""
+        if any(handover.annotations.keys() & earlier.annotations for earlier in self.answers):
+            raise PluginFault(f"two answers set one annotation of {[*handover.annotations]}")
+        self.answers.append(handover)
         for name, value in handover.env.items():
             if self.env.setdefault(name, value) != value:
                 raise PluginFault(f"two answers set {name}: {self.env[name]!r} and {value!r}")

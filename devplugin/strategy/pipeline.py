@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from devplugin.model import Demand, NoFit, Placement, Request
+from devplugin.model import Candidate, Demand, NoFit, Placement, Request
 from devplugin.strategy.protocols import Binder, Filter, Sorter
 
 S = TypeVar("S")
@@ -56,7 +56,7 @@ def prepare(
         steps.append(Step(resource=demand.resource, stage="free", candidates=ids))
         for check in (f for each in reversed(strategies[demand.resource]) for f in each.filters):
             passed = [c for c in kept if c.must_include or check.stage.keep(c, request)]
-            skipped = sum(c.free for c in passed) < demand.units
+            skipped = _room(demand, passed) < demand.units
             kept = kept if skipped else passed
             ids = tuple(c.id for c in kept)
             steps.append(
@@ -69,14 +69,15 @@ def prepare(
             kept.sort(key=lambda c: keys[c.id])
             ids = tuple(c.id for c in kept)
             steps.append(Step(resource=demand.resource, stage=sorter.name, candidates=ids))
-        demands.append(Demand(resource=demand.resource, units=demand.units, candidates=tuple(kept)))
+        demands.append(replace(demand, candidates=tuple(kept)))
     return replace(request, demands=tuple(demands)), tuple(steps)
 
 
 def bind(request: Request, binder: Binder) -> Placement | NoFit:
     for demand in request.demands:
-        if (free := sum(c.free for c in demand.candidates)) < demand.units:
-            return NoFit(reason=f"{demand.units} of {demand.resource} wanted, {free} left")
+        if (free := _room(demand, demand.candidates)) < demand.units:
+            where = " on one device" if demand.undivided else ""
+            return NoFit(reason=f"{demand.units} of {demand.resource} wanted, {free} left{where}")
     answer: object = binder.bind(request)
     if isinstance(answer, NoFit):
         return answer
@@ -87,6 +88,13 @@ def bind(request: Request, binder: Binder) -> Placement | NoFit:
     return answer
 
 
+def _room(demand: Demand, candidates: Sequence[Candidate]) -> int:
+    if not demand.undivided:
+        return sum(c.free for c in candidates)
+    forced = [c for c in candidates if c.must_include]
+    return max((c.free for c in forced or candidates), default=0) if len(forced) < 2 else 0
+
+
 def _check(demand: Demand, granted: Mapping[str, int]) -> None:
     if strangers := granted.keys() - {c.id for c in demand.candidates}:
         raise Nonsense(f"it granted {sorted(strangers)!r}, which {demand.resource} did not offer")
@@ -94,5 +102,7 @@ def _check(demand: Demand, granted: Mapping[str, int]) -> None:
         units = granted.get(candidate.id, 0)
         if not isinstance(units, int) or not candidate.must_include <= units <= candidate.free:
             raise Nonsense(f"it granted {units!r} units of {candidate.id}")
+    if demand.undivided and sum(map(bool, granted.values())) > 1:
+        raise Nonsense(f"it divided {demand.resource} among several devices")
     if (total := sum(granted.values())) != demand.units:
         raise Nonsense(f"it granted {total} of {demand.resource}, not {demand.units}")

@@ -23,8 +23,14 @@ _STAGES: Mapping[str, Mapping[str, type]] = {
         "min-rate": stages.MinRate,
         "numa-nodes": stages.OnNumaNodes,
         "near-nic": stages.HasNearNic,
+        "room": stages.HasRoom,
     },
-    "sorter": {"index": stages.ByIndex, "fastest": stages.Fastest},
+    "sorter": {
+        "index": stages.ByIndex,
+        "fastest": stages.Fastest,
+        "least-used": stages.LeastUsed,
+        "tightest": stages.Tightest,
+    },
     "binder": {"topology": Topology, "affinity": Affinity, "spread": Spread, "first-fit": FirstFit},
 }
 _PROTOCOLS: Mapping[str, tuple[type, str]] = {
@@ -44,11 +50,11 @@ class Strategies(Mapping[str, Strategy]):
     """Every strategy that a config makes available, by name in any letter case."""
 
     def __init__(self, config: Config) -> None:
-        self._by_name = {name: _strategy(name, stages) for name, stages in _BUILT_IN.items()}
+        self._by_name = {name: compose(name, stages) for name, stages in _BUILT_IN.items()}
         for name, pipeline in config.strategies.items():
             if name in self:
                 raise Invalid(("strategies", name), "that name is taken; choose another")
-            self._by_name[name.lower()] = _strategy(name, pipeline)
+            self._by_name[name.lower()] = compose(name, pipeline)
         uses: dict[Path, str | None] = {
             ("strategy",): config.strategy,
             ("gpus", "strategy"): config.gpus.strategy,
@@ -71,7 +77,7 @@ class Strategies(Mapping[str, Strategy]):
         return len(self._by_name)
 
 
-def _strategy(name: str, pipeline: Pipeline) -> Strategy:
+def compose(name: str, pipeline: Pipeline) -> Strategy:
     path = ("strategies", name)
     return Strategy(
         name=name,

@@ -45,6 +45,28 @@ class HasNearNic:
 
 
 @dataclass(frozen=True)
+class HasRoom:
+    def keep(self, candidate: Candidate, request: Request) -> bool:
+        return all(
+            candidate.free >= demand.units
+            for demand in request.demands
+            if demand.undivided and candidate in demand.candidates
+        )
+
+
+@dataclass(frozen=True)
+class LeastUsed:
+    def key(self, candidate: Candidate, request: Request) -> SortKey:
+        return 1 - candidate.free / candidate.total
+
+
+@dataclass(frozen=True)
+class Tightest:
+    def key(self, candidate: Candidate, request: Request) -> SortKey:
+        return candidate.free
+
+
+@dataclass(frozen=True)
 class ByIndex:
     reverse: bool = False
 

@@ -13,7 +13,6 @@ from click.testing import CliRunner
 from devplugin.cli import main
 from devplugin.daemon import logs
 from devplugin.handover import nccl
-from devplugin.model import PodName
 from tests.support.daemon import bench, node
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 
@@ -68,18 +67,6 @@ async def test_refused_events_are_one_warning(caplog):
         await eventually(lambda: "Cannot post Events" in caplog.text)
         assert len(await n.admit(gpus=6)) == 6
         assert caplog.text.count("Cannot post Events") == 1
-
-
-@in_loop
-async def test_a_renamed_resource_withholds_what_pods_hold_under_the_old_name():
-    async with node() as n:
-        held = await n.admit(nics=2, name="old")
-        n.configure({"nics": {"pools": [{"resource": "rdma/ib"}]}})
-        listed = await n.kubelet.wait_for("rdma/ib")
-        assert {nic.id for nic in listed if not nic.healthy} == held
-        n.kubelet.delete(PodName("default", "old"))
-        await n.command("status")  # looks at PodResources now, not at the next poll
-        await n.kubelet.wait_for("rdma/ib", lambda nics: all(nic.healthy for nic in nics))
 
 
 async def get(n, path):

@@ -21,14 +21,20 @@ def served():
     gpu = DeviceStatus(
         id="GPU-0",
         name="GPU0",
-        resource="nvidia.com/gpu",
+        resources=["nvidia.com/gpu"],
         left_out=None,
         healthy=False,
         condition=Condition(healthy=False, reason="cordoned", detail="", since=0),
         holders=["default/train"],
     )
     resource = ResourceStatus(
-        name="nvidia.com/gpu", strategy="topology", watched=True, total=1, healthy=0, free=0
+        name="nvidia.com/gpu",
+        mode="exclusive",
+        strategy="topology",
+        watched=True,
+        total=1,
+        healthy=0,
+        free=0,
     )
     status = Status(
         not_ready=None,

@@ -2,14 +2,15 @@ from dataclasses import replace
 
 from devplugin.config import loads
 from devplugin.formats.builtin import MACHINES
-from devplugin.handover import hand_over
+from devplugin.handover import Parcel, hand_over
 from devplugin.model import Port, Snapshot
 
 HGX = MACHINES["hgx-h100"]()
 
 
 def handover(config, nics=HGX.nics[1:3], **snapshot):
-    return hand_over(nics, Snapshot(machine=HGX, **snapshot), loads(config, "config"))
+    parcel = Parcel(resource="rdma/hca", nics=nics, all_nics=nics)
+    return hand_over(parcel, Snapshot(machine=HGX, **snapshot), loads(config, "config"))
 
 
 def nodes(*args, **snapshot):

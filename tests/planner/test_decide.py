@@ -29,7 +29,7 @@ def causes(made):
 
 
 def test_the_binder_is_the_annotations_else_the_gpu_resources():
-    config = "gpus: {strategy: spread}\nnics: {strategy: first-fit}"
+    config = "gpus: {strategy: spread}\nnics: {pools: {strategy: first-fit}}"
     assert decision(config, ask=NIC).strategy == "spread"
     assert decision(config, ask=NIC, gpus=0).strategy == "first-fit"
     assert decision(config, strategy="Affinity").strategy == "affinity"
@@ -41,7 +41,7 @@ def test_each_resource_has_its_own_stages_and_an_annotation_cannot_lift_them():
       roce: {filters: [{name: link-layer, options: {layer: Ethernet}}]}
       last: {sorters: [{name: index, options: {reverse: true}}], binder: first-fit}
     gpus: {strategy: last}
-    nics: {strategy: roce}
+    nics: {pools: {strategy: roce}}
     """
     made = decision(config)
     assert made.plan == {GPU: ("GPU6", "GPU7"), NIC: ("mlx5_4", "mlx5_9")}

@@ -16,7 +16,7 @@ from devplugin.cli import main
 from devplugin.daemon.main import Options, serve
 from devplugin.formats.builtin import MACHINES
 from devplugin.host.files import write_atomically
-from devplugin.model import Machine, Snapshot
+from devplugin.model import Container, Machine, PodName, Snapshot
 from devplugin.model.quality import Quality
 from devplugin.simulator import ApiServer, Kubelet
 from tests.support.machines import by_name
@@ -45,6 +45,17 @@ class Bench:
         got = await self.kubelet.admit(pod(name, container(gpus=gpus, nics=nics), **fields), order)
         return ids(got["main"])
 
+    async def allocate(self, wants, order=None, name=None):
+        """What a pod of one container receives, for any resources."""
+        for resource in wants:
+            await self.kubelet.wait_for(resource)
+        spec = pod(name or f"pod-{next(self.numbers)}", Container(name="main", wants=wants))
+        return (await self.kubelet.admit(spec, order))["main"]
+
+    async def delete(self, name):
+        self.kubelet.delete(PodName("default", name))
+        await self.command("status")  # looks at PodResources now, not at the next poll
+
     async def command(self, *arguments):
         """What an operator's command prints."""
         arguments = [*arguments, "--state-dir", str(self.root / "state")]
@@ -61,6 +72,8 @@ class Bench:
             hardware=hardware or Snapshot(machine=self.machine, described=True),
             kubelet_dir=self.root,
             state_dir=self.root / "state",
+            cdi_dirs=(self.root / "cdi",),
+            devinfo_dir=self.root / "devinfo",
             kubeconfig=self.api.kubeconfig if api else None,
             node_name=self.api.node_name,
             **options,
@@ -75,6 +88,7 @@ class Bench:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "devplugin", "serve", *flags),
                 *("--kubelet-dir", self.root, "--state-dir", self.root / "state"),
+                *("--cdi-dir", self.root / "cdi", "--devinfo-dir", self.root / "devinfo"),
                 *("--config", self.root / "config.yaml"),
                 *("--kubeconfig", self.api.kubeconfig, "--node-name", self.api.node_name),
                 env=os.environ | dict(env),
@@ -114,4 +128,11 @@ async def bench(machine=None, config="version: 1"):
 async def node(machine="hgx-h100", config="version: 1", api=True):
     async with bench(machine, config) as made, made.serving(api=api):
         await made.offered()
+        yield made
+
+
+@contextlib.asynccontextmanager
+async def any_node(config, machine="hgx-h100", api=True):
+    """For a config that may not offer the two usual resources."""
+    async with bench(machine, config) as made, made.serving(api=api):
         yield made

@@ -11,6 +11,7 @@ from devplugin.cli.render.explanation import in_brief
 from devplugin.cli.render.lines import hanging
 from devplugin.daemon.status import DeviceStatus, Status
 from devplugin.model.errors import printable
+from devplugin.offers import Mode
 
 _DECISIONS_SHOWN = 10
 
@@ -25,18 +26,23 @@ def show(status: Status) -> None:
         held = ", ".join(device.holders) or "-"
         table.add_row(Text(printable(device.name)), _health(device), Text(printable(held)))
     console.print("", table, sep="\n")
-    for line in (*_reasons(status, console.width), *_decisions(status, console.width)):
-        console.print(line)
+    for section in _reasons, _decisions, _shadow:
+        for line in section(status, console.width):
+            console.print(line)
 
 
 def _summary(status: Status, width: int) -> Iterator[Text]:
     if status.not_ready:
         yield Text(f"Not ready: {status.not_ready}", "red")
     else:
-        yield Text("Ready", "green")
+        yield Text(
+            "Ready" if status.shadow is None else "Shadowing: nothing is registered", "green"
+        )
     for r in status.resources:
         counts = f"{r.free} free, {r.healthy - r.free} held, {r.total - r.healthy} unhealthy"
-        yield from hanging(f"{r.name}: ", f"{counts}; strategy {r.strategy}", width)
+        mode = "" if r.mode is Mode.EXCLUSIVE else f"; {r.mode}"
+        strategy = f"; strategy {r.strategy}" if r.strategy else ""
+        yield from hanging(f"{r.name}: ", counts + mode + strategy, width)
     if status.nvml:
         yield Text(f"NVML: {status.nvml}")
     yield from hanging("Config: ", status.config_source, width)
@@ -76,6 +82,24 @@ def _decisions(status: Status, width: int) -> Iterator[Text]:
         yield from hanging(f"{_when(decision.time or 0)} ", who, width)
         for lead, text in in_brief(decision):
             yield from hanging(f"  {lead}", text, width)
+
+
+def _shadow(status: Status, width: int) -> Iterator[Text]:
+    if not (running := status.shadow):
+        return
+    worse = sum(bool(each.shortfall) for each in running)
+    has = sum(each.quality.gpudirect_pairs for each in running)
+    ours = sum(each.would_get.gpudirect_pairs for each in running)
+    yield Text("\nRunning containers", "bold")
+    yield Text(f"{worse} of {len(running)} are placed worse than we would place them")
+    yield Text(f"GPUDirect pairs: {has}, against our {ours}")
+    for each in running:
+        yield from hanging("", f"{each.pod}/{each.container}", width)
+        for lead, names in ("has", each.devices), ("we would choose", each.would_choose):
+            yield from hanging(
+                f"  {lead}: ", " ".join(n for ns in names.values() for n in ns), width
+            )
+        yield from hanging("  loses: ", "; ".join(each.shortfall), width)
 
 
 def _when(time: float) -> str:

@@ -16,9 +16,9 @@ _CRITERION_BITS = 28
 class Scale:
     """The unit of each criterion: so large that no sum of later criteria reaches it.
 
-    From the top: the criteria about the pod; the sorters' order of shared devices; the criteria
-    about leftovers; the sorters' order. An order has one bit for each candidate, the first
-    highest. So no two sets tie, and a score's lowest `width` bits name its set.
+    From the top: the criteria about the pod; the shared devices' places in the sorters' order,
+    summed; the criteria about leftovers; the sorters' order, with one bit for each candidate, the
+    first highest. So no two sets tie, and a score's lowest `width` bits name its set.
     """
 
     def __init__(self, width: int, *, pod: int, leftovers: int) -> None:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from devplugin.model import Gpu, Request
 from devplugin.strategy.search.objective import Objective
 
+_GPUS_FIRST = 1 << 24
+
 
 class Item(NamedTuple):
     """A candidate."""
@@ -44,11 +46,12 @@ class Problem:
         order_bit = 1 << objective.scale.width
         for demand in self.demands:
             items = []
-            for candidate in demand.candidates:
+            for place, candidate in enumerate(demand.candidates):
                 order_bit >>= 1
                 gain = objective.gain(candidate.device, self.idle) + order_bit
                 if candidate.total > 1:
-                    gain += order_bit * objective.scale.shared_order
+                    weight = _GPUS_FIRST if isinstance(candidate.device, Gpu) else 1
+                    gain -= place * weight * objective.scale.shared_order
                 device_bit = objective.bits[candidate.device.id]
                 items.append(Item(gain, order_bit, device_bit, candidate.must_include > 0))
             self._wants.append(Want(demand.span, items, items[0].device_bit <= objective.gpus))

@@ -1,0 +1,55 @@
+"""A running container's devices beside what we would have chosen. Public, like `explanation`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from devplugin.model import Grants, PodName
+from devplugin.model.quality import Quality
+from devplugin.offers import Offers
+from devplugin.planner import what_if
+from devplugin.planner.companions import all_devices
+from devplugin.planner.outcome import shortfall
+from devplugin.planner.records import Decision, Question
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    pod: str
+    container: str
+    devices: Mapping[str, Sequence[str]]
+    """Names by resource."""
+    quality: Quality
+    would_choose: Mapping[str, Sequence[str]]
+    would_get: Quality
+    shortfall: Sequence[str]
+    """How the running placement is worse; empty if it is not."""
+
+
+def replay(offers: Offers, holds: Grants, free: Grants, strategy: str | None) -> Question | None:
+    """The container's request again, with its own devices free. None if we would choose nothing."""
+    ours = {r: ids for r, ids in holds.items() if r in offers.advertised}
+    known = {r: ids for r, ids in ours.items() if ids <= offers.advertised[r].entries.keys()}
+    if known.keys().isdisjoint(free):
+        return None
+    wants = {r: len(known[r]) for r in offers.advertised if r in known}
+    freed = {r: ids.union(known.get(r, ())) for r, ids in free.items()}
+    others = {r: ids for r, ids in holds.items() if r not in ours}
+    return what_if.question(wants, freed, strategy, others)
+
+
+def compare(
+    pod: PodName, container: str, holds: Grants, decision: Decision, offers: Offers
+) -> Comparison:
+    has, would_get = (
+        Quality.of(offers.machine, all_devices(offers, decision.question.subject, ids))
+        for ids in (holds, decision.plan)
+    )
+    return Comparison(
+        pod=str(pod),
+        container=container,
+        devices=offers.names({resource: holds[resource] for resource in decision.plan}),
+        quality=has,
+        would_choose=offers.names(decision.plan),
+        would_get=would_get,
+        shortfall=shortfall(has, would_get),
+    )

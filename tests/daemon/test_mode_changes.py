@@ -1,0 +1,88 @@
+"""The kubelet takes `X`, `X::0` and a renamed `X` for three devices."""
+
+import pytest
+
+from devplugin.simulator import PluginFault
+from tests.support.daemon import any_node, bench
+from tests.support.plugin import GPU, NIC, entries, in_loop, plugin
+
+MEMORY = "devplugin/gpu-memory"
+SLICED = {"gpus": {"timeSlicing": {"replicas": 4}}}
+POOLED = {"nics": {"pools": {"mode": "pool", "shares": 9}}}
+ACCOMPANIED = {"nics": {"pools": [], "accompany": {"enabled": True}}}
+
+
+def memory(unit):
+    return {"gpus": {"memory": {"devices": "*", "unitMiB": unit}}}
+
+
+def withheld(listed):
+    return {device.id.partition("::")[0] for device in listed if not device.healthy}
+
+
+@pytest.mark.parametrize(
+    ("before", "wants", "after", "resource", "expected"),
+    [
+        ({}, {GPU: 1}, SLICED, GPU, {"GPU0"}),
+        (SLICED, {GPU: 2}, {}, GPU, {"GPU0", "GPU1"}),
+        (SLICED, {GPU: 9}, {"gpus": {"timeSlicing": {"replicas": 2}}}, GPU, {"GPU0"}),
+        ({}, {GPU: 1}, memory(4096), MEMORY, {"GPU0"}),
+        (memory(4096), {MEMORY: 3}, memory(8192), MEMORY, {"GPU0"}),
+        ({}, {NIC: 1}, {"nics": {"pools": {"resource": "rdma/ib"}}}, "rdma/ib", {"mlx5_0"}),
+        (POOLED, {NIC: 1}, {}, NIC, {"mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"}),
+        (ACCOMPANIED, {GPU: 1}, {}, NIC, {"mlx5_0"}),
+    ],
+)
+@in_loop
+async def test_a_device_changes_mode_only_once_it_is_unheld(
+    before, wants, after, resource, expected
+):
+    async with any_node(before, "gb200") as n:
+        await n.allocate(wants, name="old")
+        n.configure(after)
+        assert withheld(await n.kubelet.wait_for(resource, withheld)) == expected
+        await n.delete("old")
+        await n.kubelet.wait_for(resource, lambda listed: not withheld(listed))
+
+
+@in_loop
+async def test_more_replicas_withhold_nothing():
+    async with any_node(SLICED, "gb200") as n:
+        await n.allocate({GPU: 4})
+        n.configure({"gpus": {"timeSlicing": {"replicas": 5}}})
+        assert not withheld(await n.kubelet.wait_for(GPU, lambda listed: len(listed) == 20))
+
+
+@in_loop
+async def test_a_pool_leaves_out_a_nic_that_is_still_held_exclusively():
+    async with any_node({}, "gb200") as n:
+        await n.allocate({NIC: 1})
+        n.configure(POOLED)
+        await n.kubelet.wait_for(NIC, lambda listed: len(listed) == 9)
+        got = await n.allocate({NIC: 1})
+        assert got.env["DEVPLUGIN_RDMA_DEVICES"] == "mlx5_1,mlx5_2,mlx5_3"
+
+
+@in_loop
+async def test_the_very_first_list_withholds_nics_from_under_mellanoxs_pods():
+    async with bench("gb200") as n:
+        async with plugin(n.root, {NIC: entries("0", "1")}):
+            await n.allocate({NIC: 1})
+        async with n.serving():
+            listed = await n.kubelet.wait_for(NIC, lambda listed: len(listed) == 4)
+            assert len(withheld(listed)) == 4
+
+
+@in_loop
+async def test_a_kubelet_that_still_has_the_old_list_cannot_give_a_gpu_twice():
+    async with any_node({}, "gb200") as n:
+        await n.kubelet.wait_for(GPU)
+        n.configure(SLICED)
+        await n.kubelet.wait_for(GPU, lambda listed: len(listed) == 16)
+        await n.allocate({GPU: 1})
+        client = n.kubelet.registry.clients[GPU]
+        assert await client.prefer(["GPU0", "GPU1"], [], 1) == ["GPU1"]
+        with pytest.raises(PluginFault, match="another pod still holds GPU0"):
+            await client.allocate(["GPU0"])
+        await client.allocate(["GPU1"])
+        assert withheld(await n.kubelet.wait_for(GPU, withheld)) == {"GPU1"}
