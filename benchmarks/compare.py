@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from benchmarks import rig, table
 from benchmarks.client import some_busy
+from benchmarks.peer import running_peer
 from devplugin.formats.builtin import MACHINES
 from devplugin.model.quality import Quality
 from tests.support.plugin import GPU, NIC
@@ -32,6 +33,7 @@ class Turn(NamedTuple):
 
 
 async def take_turn(rng, machine, ours, peer, name, size, used):
+    """None if the question crashed the peer."""
     gpus, nics = [gpu.id for gpu in machine.gpus], [nic.id for nic in machine.nics]
     busy = some_busy(rng, gpus, size) if used else []
     busy_nics = rng.sample(nics, len(busy) * len(nics) // len(gpus))
@@ -42,6 +44,8 @@ async def take_turn(rng, machine, ours, peer, name, size, used):
     calls = {}
     for plugin in rng.sample([ours, peer], 2):
         calls[plugin] = await plugin.measure(name, size, *questions[plugin])
+    if calls[peer] is None:
+        return None
     choices = itertools.combinations(set(gpus) - set(busy), size)
     most = max(Quality.of(machine, ids).nvlinks for ids in choices)
     best = tuple(Quality.of(machine, calls[p].ids).nvlinks == most for p in (ours, peer))
@@ -71,31 +75,34 @@ def lead(turns):
 
 async def main(command, samples, slow_samples, pods):
     rng, footprints = random.Random(1), []
-    by_size, by_state, by_machine, sixteen = (defaultdict(list) for _ in range(4))
+    by_state, by_machine, sixteen = (defaultdict(list) for _ in range(3))
     plans = dict.fromkeys(EIGHT_GPUS, [*itertools.product(range(1, 9), (False, True))] * samples)
     plans[SIXTEEN_GPUS] = [(size, False) for size in (2, 3, 4)] * slow_samples
     for name, plan in plans.items():
         machine = MACHINES[name]()
         with rig.stand_in(machine) as node:
-            async with rig.ours(node) as ours, rig.peer(node, command) as peer:
+            async with rig.ours(node) as ours, running_peer(node, command) as peer:
                 await ours.add_pods(pods)
+                crashes = 0
                 for number, (size, used) in enumerate(WARM_UP + plan):
                     turn = await take_turn(rng, machine, ours, peer, f"pod-{number}", size, used)
-                    if number < len(WARM_UP):
+                    crashes += turn is None
+                    if turn is None or number < len(WARM_UP):
                         continue
                     if name == SIXTEEN_GPUS:
                         sixteen[f"{size} of 16, idle"].append(turn)
                     else:
-                        by_size[f"{size} of 8"].append(turn)
                         by_state["Part used" if used and size < 8 else "Idle"].append(turn)
                         by_machine[f"`{name}`"].append(turn)
                 startups = (f"{plugin.startup_seconds * 1e3:,.0f}" for plugin in (peer, ours))
                 sizes = (round(plugin.megabytes()) for plugin in (peer, ours))
-                footprints.append((f"`{name}`", *startups, *sizes))
+                footprints.append((f"`{name}`", *startups, *sizes, crashes))
 
-    eight = [turn for turns in by_size.values() for turn in turns]
-    print_turns({"**All on 8 GPUs**": eight} | by_state | by_size | by_machine | sixteen)
-    table.header("Machine", "Peer start-up ms", "Our start-up ms", "Peer MB", "Our MB")
+    eight = [turn for turns in by_state.values() for turn in turns]
+    print_turns({"**All on 8 GPUs**": eight} | by_state | by_machine | sixteen)
+    table.header(
+        "Machine", "Peer start-up ms", "Our start-up ms", "Peer MB", "Our MB", "Peer crashes"
+    )
     for footprint in footprints:
         table.row(*footprint)
     table.conditions()

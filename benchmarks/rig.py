@@ -1,8 +1,7 @@
-"""Starts a plugin, ours or a peer, under a simulated kubelet of its own that times each call."""
+"""A simulated kubelet that times each call, and our plugin started under one."""
 
 import asyncio
 import contextlib
-import os
 import random
 import re
 import sys
@@ -18,11 +17,6 @@ from tests.support.daemon import Bench
 from tests.support.node import StandInNode
 from tests.support.plugin import GPU, NIC, container, eventually, pod
 
-# Peers insist on the kubelet's real folder. The `echo` says that the set-up is over.
-_IN_PRIVATE_MOUNTS = """
-mount -t tmpfs none /var/lib && mkdir /var/lib/kubelet && mount --bind "$0" /var/lib/kubelet &&
-echo && exec "$@" >&2
-"""
 _METRICS = {
     "handler": r'call_seconds_sum\{call="GetPreferredAllocation"\}',
     "pod_resources": "pod_resources_seconds_sum",
@@ -63,9 +57,11 @@ class Rig(Kubelet):
         await self.admit(pods[0])
         before = await self._scrape()
         self._calls.clear()
-        await self.admit(pods[1], order=[GPU])
-        for each in pods:
-            self.delete(each.name)
+        try:
+            await self.admit(pods[1], order=[GPU])
+        finally:
+            for each in pods:
+                self.delete(each.name)
         ids, seconds, simulator, after = self._calls[0]
         return Call(ids, seconds, simulator=simulator, **after - before)
 
@@ -137,30 +133,3 @@ async def ours(node):
                 except PluginFault as fault:
                     fault.add_note(f"Our log ends:\n{bench.log[-2000:]}")
                     raise
-
-
-@contextlib.asynccontextmanager
-async def peer(node, command):
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, tempfile.TemporaryFile("w+") as log:
-        async with Rig(Path(folder)) as rig:
-            process = await asyncio.create_subprocess_exec(
-                *("unshare", "--mount", "--propagation=private"),
-                *("sh", "-c", _IN_PRIVATE_MOUNTS, folder, *command),
-                env=os.environ | {"LD_LIBRARY_PATH": str(node.library.parent)},
-                stdout=asyncio.subprocess.PIPE,
-                stderr=log,
-            )
-            try:
-                await process.stdout.readline()
-                started = time.perf_counter()
-                await rig.wait_for(GPU)
-                rig.pid, rig.startup_seconds = process.pid, time.perf_counter() - started
-                yield rig
-            except (PluginFault, TimeoutError) as fault:
-                log.seek(0)
-                fault.add_note(f"The peer's log ends:\n{log.read()[-4000:]}")
-                raise
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()

@@ -1,0 +1,71 @@
+"""Another device plugin, over the stand-in NVML and in a private mount namespace."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.rig import Rig
+from devplugin.simulator import PluginFault
+from tests.support.plugin import GPU
+
+# Peers insist on the kubelet's real folder. The `echo` says that the set-up is over.
+_IN_PRIVATE_MOUNTS = """
+mount -t tmpfs none /var/lib && mkdir /var/lib/kubelet && mount --bind "$0" /var/lib/kubelet &&
+echo && exec "$@" >&2
+"""
+
+
+class Peer(Rig):
+    def __init__(self, root, command, library):
+        super().__init__(root)
+        self.log = root / "log"
+        self._command, self._library, self._process = command, library, None
+
+    async def launch(self):
+        with self.log.open("ab") as log:
+            self._process = await asyncio.create_subprocess_exec(
+                *("unshare", "--mount", "--propagation=private"),
+                *("sh", "-c", _IN_PRIVATE_MOUNTS, self.root, *self._command),
+                env=os.environ | {"LD_LIBRARY_PATH": str(self._library.parent)},
+                stdout=asyncio.subprocess.PIPE,
+                stderr=log,
+            )
+        await self._process.stdout.readline()
+        started = time.perf_counter()
+        await self.wait_for(GPU)
+        self.pid = self._process.pid
+        self.startup_seconds = self.startup_seconds or time.perf_counter() - started
+
+    async def measure(self, name, gpus, nics, busy):
+        """None if the call ends the peer's process. It is then started and warmed up again."""
+        try:
+            return await super().measure(name, gpus, nics, busy)
+        except PluginFault:
+            await asyncio.wait_for(self._process.wait(), 5)
+        await self.restart()
+        await self.launch()
+        await super().measure(name, 1, 0, {GPU: []})
+        return None
+
+    async def kill(self):
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+            await self._process.wait()
+
+
+@contextlib.asynccontextmanager
+async def running_peer(node, command):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        async with Peer(Path(folder), command, node.library) as peer:
+            try:
+                await peer.launch()
+                yield peer
+            except (PluginFault, TimeoutError) as fault:
+                fault.add_note(f"The peer's log ends:\n{peer.log.read_text()[-4000:]}")
+                raise
+            finally:
+                await peer.kill()
