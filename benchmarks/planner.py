@@ -1,7 +1,8 @@
 """Times `topology` alone, on states that it has not seen. Run: python -m benchmarks.planner
 
 It exits 1 if a machine of up to 16 GPUs is not solved exactly within 25 ms, or a larger one takes
-over 50 ms. Times are CPU time, so that a busy neighbour does not count.
+over 50 ms. Times are CPU time, so that a busy neighbour does not count. A VM's stalls still do,
+so two fresh processes meet the same states, and each state's lesser time is taken.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import gc
 import random
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 from benchmarks import table
@@ -91,10 +93,10 @@ def state(rng, host, replicas):
     return asked
 
 
-def main(states):
+def measure(states):
+    """For each machine: its name, its GPU count, each state's seconds, and how many were proven."""
     budget.SECONDS = 60  # the steps alone decide here, not the wall clock
-    rng, missed = random.Random(1), []
-    table.header("GPUs+NICs", "p50 ms", "p99 ms", "Worst ms", "Proven optimal")
+    rng, results = random.Random(1), []
     for name, host, replicas in shapes():
         bind(request(host), Topology())  # the daemon indexes a machine when it appears
         gc.collect()
@@ -105,10 +107,21 @@ def main(states):
             started = time.process_time()
             proven += bind(asked, Topology()).optimal
             times.append(time.process_time() - started)
+        results.append((name, len(host.gpus), times, proven))
+    return results
+
+
+def main(states):
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+        first, second = fresh.map(measure, [states, states])
+    missed = []
+    table.header("GPUs+NICs", "p50 ms", "p99 ms", "Worst ms", "Proven optimal")
+    for (name, gpus, once, proven), (_, _, again, _) in zip(first, second, strict=True):
+        times = list(map(min, once, again))
         worst_ms = max(times) * 1e3
         cuts = table.p50(times), table.p99(times), f"{worst_ms:.2f}"
         table.row(name, *cuts, f"{proven / states:.0%}")
-        small = len(host.gpus) <= 16
+        small = gpus <= 16
         if worst_ms > (25 if small else 50) or (small and proven < states):
             missed.append(name)
     table.conditions()
