@@ -7,7 +7,7 @@ container, so the Allocate calls are counted here.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from devplugin.admission.subject import Subject
 from devplugin.model import Container, Grants, Listing, PodName, PodSpec
@@ -62,7 +62,7 @@ class Attribution:
         if now - self._run_time > SAME_CONTAINER_SECONDS:
             self._run = {}
         if listing is None:
-            subject = self._unlisted(specs, resource, size)
+            subject = replace(self._unlisted(specs, resource, size), presumed=True)
         else:
             subject = self._listed_subject(listing, specs, resource, size)
             self._listed = {pod: spec.uid if (spec := specs.get(pod)) else None for pod in listing}

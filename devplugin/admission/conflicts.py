@@ -7,7 +7,7 @@ offered.
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from devplugin.admission.holdings import Claim
+from devplugin.admission.ledger import Claim
 from devplugin.model import Machine
 from devplugin.model.pci import pci_address
 from devplugin.offers import Entry, Mode, Offer, Offers
@@ -30,9 +30,13 @@ def withheld(claims: Iterable[Claim], offers: Offers) -> dict[str, str]:
 
 
 def _withheld_by(claim: Claim, offers: Offers) -> Iterator[tuple[str, str]]:
-    for offer in offers.resources.values() if claim.companions else ():
+    # With no record, a pool's pod is another plugin's, and has every NIC that the selectors match.
+    nics = claim.companions
+    if not nics and claim.id.isdecimal():
+        nics = offers.pool_selections.get(claim.resource, nics)
+    for offer in offers.resources.values() if nics else ():
         if offer.mode is Mode.EXCLUSIVE:
-            yield from ((nic, claim.resource) for nic in claim.companions & offer.candidates.keys())
+            yield from ((nic, claim.resource) for nic in nics & offer.candidates.keys())
     offered = offers.advertised.get(claim.resource)
     if offered and claim.id in offered.entries:
         return

@@ -1,27 +1,16 @@
 """Which IDs are free. The kubelet says so for the resource that it asks about, and no other."""
 
-from typing import NamedTuple
-
 from devplugin.admission.attribution import Specs
+from devplugin.admission.ledger import Claim, Ledger
 from devplugin.model import Listing, PodName
 from devplugin.offers import Offer, Pool
 
 _Claim = tuple[PodName, str]
 
 
-class Claim(NamedTuple):
-    resource: str
-    id: str
-    pod: PodName | None
-    companions: frozenset[str]
-
-    @property
-    def candidate(self) -> str:
-        return self.id.partition("::")[0]
-
-
 class Holdings:
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger | None = None) -> None:
+        self.ledger = ledger or Ledger()
         self.listed = False
         """Whether PodResources has ever answered."""
         self._pods: set[PodName] = set()
@@ -30,7 +19,6 @@ class Holdings:
         """Still listed, as older kubelets list dead pods, but since seen to be available."""
         self._withheld: dict[str, set[str]] = {}
         """Held by nobody that we know, such as an init container from before our restart."""
-        self._companions: dict[tuple[str, str], frozenset[str]] = {}
 
     def update(self, listing: Listing, given: Listing, specs: Specs) -> None:
         self._claims, self.listed = {}, True
@@ -45,6 +33,7 @@ class Holdings:
         if not listing.keys() >= self._pods:
             self._withheld.clear()  # the pod that went may have been their holder
         self._pods = set(listing)
+        self.ledger.update(listing, specs)
 
     def allocated(self, resource: str, ids: frozenset[str], pod: PodName | None) -> None:
         if pod is None:
@@ -53,16 +42,10 @@ class Holdings:
             self._claims.setdefault(resource, set()).update((pod, i) for i in ids)
             self._released.get(resource, set()).difference_update((pod, i) for i in ids)
 
-    def accompany(self, resource: str, ids: frozenset[str], nics: frozenset[str]) -> None:
-        """Notes the NICs that came with these IDs. The kubelet keeps no record of them."""
-        self._companions.update({(resource, i): nics for i in ids})
-
     def claims(self) -> list[Claim]:
         """Under every resource, ours or not."""
-        held: list[tuple[str, str, PodName | None]]
-        held = [(r, i, pod) for r in self._claims for pod, i in self._current(r)]
-        held += [(r, i, None) for r, ids in self._withheld.items() for i in ids]
-        return [Claim(r, i, pod, self._companions.get((r, i), frozenset())) for r, i, pod in held]
+        listed = ((r, i, pod) for r in self._claims for pod, i in self._current(r))
+        return list(self.ledger.claims(listed))
 
     def _current(self, resource: str) -> set[_Claim]:
         return self._claims.get(resource, set()) - self._released.get(resource, set())
@@ -87,6 +70,7 @@ class Holdings:
         self._released.setdefault(resource, set()).update(stale)
         withheld = self._withheld.setdefault(resource, set())
         withheld -= spare
+        self.ledger.forget((resource, each) for each in spare)
         missing = self.free(offer) - available
         if not missing:
             return None

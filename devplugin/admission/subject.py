@@ -24,6 +24,8 @@ class Subject:
     spec: PodSpec | None = None
     """Without one, `wants` is a guess."""
     container: Container | None = None
+    presumed: bool = False
+    """The kubelet's list has not confirmed that `spec` is this pod's."""
 
     @classmethod
     def of(cls, spec: PodSpec, container: Container, held: Mapping[str, Grants]) -> Subject:

@@ -72,6 +72,9 @@ def command(
         raise InputError("a pool leaves nothing to choose; ask for GPUs as well")
 
     decision = decide(what_if.question(wants, free, strategy), offers, strategies)
+    for resource, ids in decision.plan.items():
+        if why := offers.resources[resource].refusal(ids):
+            raise InputError(f"the node would refuse this pod: {why}")
     holds = {resource: frozenset(ids) for resource, ids in decision.plan.items()}
     outcome = Assessor(offers, strategies).outcome(decision.question.subject, holds, [decision])
     if output == "svg":

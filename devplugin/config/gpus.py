@@ -51,7 +51,7 @@ class TimeSlicing(Section, frozen=True, kw_only=True):
     resource: Annotated[
         str | None, doc("A MIG resource, such as `nvidia.com/mig-1g.10gb`; else `gpus.resource`.")
     ] = None
-    replicas: Annotated[int, doc("How many IDs each device has.", ge=2, le=1000)]
+    replicas: Annotated[int, doc("How many IDs each device has.", ge=2, le=256)]
     rename: Annotated[bool, doc("Add `.shared` to the resource's name.")] = False
     refuse_more_than_one: Annotated[bool, doc("Fail a container that asks for several.")] = False
     policy: Annotated[
@@ -66,7 +66,7 @@ class GpuMemory(Section, frozen=True, kw_only=True):
         tuple[str, ...], doc("The GPUs set aside: names, IDs or PCI addresses, with patterns.")
     ] = ()
     resource: Annotated[str, doc("The name that pods ask for.")] = "devplugin/gpu-memory"
-    unit_mib: Annotated[int, doc("What a request for 1 means.", ge=64, le=1 << 20)] = field(
+    unit_mib: Annotated[int, doc("What a request for 1 means.", ge=256, le=1 << 20)] = field(
         name="unitMiB", default=1024
     )
 

@@ -53,7 +53,7 @@ class NicPool(Section, frozen=True, kw_only=True):
     ] = "exclusive"
     shares: Annotated[
         Annotated[int, Meta(ge=1, le=10_000)] | None,
-        doc("Of each NIC if `shared`, at most 1,000; of the whole pool if `pool`."),
+        doc("Of each NIC if `shared`, at most 256; of the whole pool if `pool`."),
     ] = None
     include: _Include = ()
     exclude: _Exclude = ()
@@ -68,8 +68,8 @@ class NicPool(Section, frozen=True, kw_only=True):
         if (self.shares is None) != (self.mode == "exclusive"):
             cure = "set `shares`" if self.shares is None else "remove `shares`, or set `mode`"
             raise ValueError(f"the mode is {self.mode}; {cure}")
-        if self.mode == "shared" and (self.shares or 0) > 1000:
-            raise ValueError("a shared NIC has at most 1,000 shares")
+        if self.mode == "shared" and (self.shares or 0) > 256:
+            raise ValueError("a shared NIC has at most 256 shares")
         if self.near and self.mode != "pool":
             raise ValueError("`near` needs `mode: pool`; the other modes always prefer near NICs")
         if self.multus and self.mode != "exclusive":

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from devplugin.admission import Attribution, Holdings, Subject
+from devplugin.admission.ledger import Ledger
 from devplugin.cluster import Pods
 from devplugin.kubelet import PodResources, Unavailable
 from devplugin.model import Grants, Listing, PodName, PodSpec
@@ -17,6 +18,7 @@ from devplugin.planner import Cause, Fallback
 log = logging.getLogger(__name__)
 
 _LIST_SECONDS = 0.05
+_FIRST_LIST_SECONDS = 0.3
 _FETCH_SECONDS = 0.12
 # When both are slow the get gives way, for a third-party stage and then `topology` may follow.
 _WAITS_END_AFTER_SECONDS = 0.135
@@ -30,8 +32,8 @@ class Found(NamedTuple):
 
 
 class Admissions:
-    def __init__(self, pod_resources: PodResources, pods: Pods | None) -> None:
-        self.holdings = Holdings()
+    def __init__(self, pod_resources: PodResources, pods: Pods | None, ledger: Ledger) -> None:
+        self.holdings = Holdings(ledger)
         self.listing: Listing = {}
         self._pod_resources, self._pods = pod_resources, pods
         self.specs: Mapping[PodName, PodSpec] = pods.specs if pods else {}
@@ -60,16 +62,20 @@ class Admissions:
         self.holdings.allocated(resource, ids, subject.pod)
         return self._attribution.record(resource, ids, time.monotonic())
 
-    async def refresh(self) -> None:
+    async def start(self) -> None:
+        """Waits longer than a call can, for the first list says which devices must be withheld."""
+        await self.refresh(_FIRST_LIST_SECONDS)
+
+    async def refresh(self, seconds: float | None = None) -> None:
         calls = self._calls
         with contextlib.suppress(Unavailable):
-            listing = await self._pod_resources.list(_LIST_SECONDS)
+            listing = await self._pod_resources.list(seconds or _LIST_SECONDS)
             if calls == self._calls:  # otherwise we already know something newer
                 self._hold(listing)
 
     async def poll(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS if self.holdings.listed else _FIRST_LIST_SECONDS)
             await self.refresh()
 
     async def _find(self, resource: str, size: int) -> Found:

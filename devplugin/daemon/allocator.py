@@ -82,7 +82,8 @@ class Allocator:
 
         carried = parcel(node.offers, subject, holds, resource, entries)
         extra = frozenset(nic.id for nic in carried.nics) - {e.device.id for e in entries}
-        self._admissions.holdings.accompany(resource, granted, extra)
+        uid = subject.spec.uid if subject.spec else None
+        self._admissions.holdings.ledger.granted(resource, granted, subject.pod, uid, extra)
         if (
             not (offered := node.offers.advertised.get(resource))
             or granted - offered.entries.keys()
@@ -102,13 +103,10 @@ class Allocator:
 
     def _refusal(self, resource: str, ids: frozenset[str], entries: Sequence[Entry]) -> str | None:
         offers = self._node.offers
-        if (offer := offers.resources.get(resource)) and offer.one_only and len(ids) > 1:
-            return f"{resource} is time-sliced, and a container may ask for only 1, not {len(ids)}"
-        if len(gpus := sorted({entry.name for entry in entries if entry.mib})) > 1:
-            return (
-                f"{len(ids)} of {resource} must be on one GPU, but the kubelet gave units of "
-                f"{', '.join(gpus)}; no single GPU that it could choose has that much free"
-            )
+        if (offer := offers.resources.get(resource)) and (why := offer.refusal(ids)):
+            return why
+        if any(entry.mib for entry in entries) and not (offer and ids <= offer.entries.keys()):
+            return f"{resource} has just changed its unit, or its GPUs"
         if len(entries) < len(ids) and resource not in offers.pools:
             return f"{resource} has just stopped being a pool"
         if clashing := self._clashes(resource, ids):

@@ -90,7 +90,8 @@ async def serve(options: Options) -> None:
             monitor = Monitor(options.hardware, memory.machine(), options.patience, memory.vitals())
         has_gpus = isinstance(options.hardware, Roots) and gpus_on_bus(options.hardware)
 
-        admissions, counts = Admissions(pod_resources, pods), Counts()
+        admissions, counts = Admissions(pod_resources, pods, memory.ledger()), Counts()
+        cleanup.callback(memory.keep_ledger, admissions.holdings.ledger)
         node = _OverlaidNode(source.current, admissions.holdings, memory, has_gpus)
         node.nccl_tree = options.nccl_tree
         reporter = Reporter(node, counts, events)
@@ -104,7 +105,7 @@ async def serve(options: Options) -> None:
         if options.listen:
             listening = http.listening(options.listen, counts.registry, view.not_ready)
             await cleanup.enter_async_context(listening)
-        await asyncio.gather(sandbox.load(source.current), admissions.refresh())
+        await asyncio.gather(sandbox.load(source.current), admissions.start())
         if isinstance(options.hardware, Snapshot):
             node.observe(options.hardware)
         gc.freeze()  # or a full collection would walk every module while the kubelet waits

@@ -1,4 +1,4 @@
-"""What outlives a restart: faults, which devices there were, and a release of NVML."""
+"""What outlives a restart: faults, which devices there were, our grants, and a release of NVML."""
 
 import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from msgspec import Struct
 
 from devplugin import formats
+from devplugin.admission.ledger import Ledger, SavedLedger
 from devplugin.formats import topo_json
 from devplugin.health import Saved
 from devplugin.host.state import StateFile
@@ -36,6 +37,7 @@ class Memory:
             dump=lambda machine: topo_json.dump(machine, {}, []),
         )
         self._release = StateFile.of_json(state_dir / "release.json", _Release)
+        self._grants = StateFile.of_json(state_dir / "grants.json", SavedLedger)
         self._writer = ThreadPoolExecutor(1)
         self._kept: dict[Path, tuple[object, Future[None]]] = {}
 
@@ -51,6 +53,9 @@ class Memory:
     def machine(self) -> Machine | None:
         return self._machine.load()
 
+    def ledger(self) -> Ledger:
+        return Ledger(self._grants.load())
+
     def vitals(self) -> dict[str, Vitals]:
         saved = self.faults()
         return saved.vitals if saved and saved.boot_id == self.boot_id else {}
@@ -62,6 +67,9 @@ class Memory:
 
     def keep_release(self, until: float) -> None:
         self._keep(self._release, _Release(self.boot_id, until))
+
+    def keep_ledger(self, ledger: Ledger) -> None:
+        self._keep(self._grants, ledger.saved)
 
     def keep_faults(self, saved: Saved) -> None:
         self._keep(self._faults, saved)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from devplugin.admission import Holdings
 from devplugin.admission.conflicts import holders, withheld
-from devplugin.admission.holdings import Claim
+from devplugin.admission.ledger import Claim
 from devplugin.daemon.config_source import Loaded
 from devplugin.daemon.memory import Memory
 from devplugin.handover.gpus import cdi_name, extra_cdi_names
@@ -39,7 +39,7 @@ class Node:
         self._holdings, self._memory, self._gpus_on_bus = holdings, memory, gpus_on_bus
         self._tracker = Tracker(memory.faults(), memory.boot_id)
         self._inputs: object = None
-        self._plain: tuple[object, Offers] = None, self.offers  # as if every device were healthy
+        self._plain: tuple[object, Offers] = None, self.offers
 
     def configure(self, loaded: Loaded) -> None:
         self.config, self.strategies = loaded.config, loaded.strategies
@@ -52,6 +52,8 @@ class Node:
 
     def clear(self, device_id: str) -> None:
         self._tracker.clear(device_id)
+        claims = holders(self._holdings.claims(), self.snapshot.machine).get(device_id, ())
+        self._holdings.ledger.forget((claim.resource, claim.id) for claim in claims)
         self.refresh()
 
     async def run(self) -> None:
@@ -59,6 +61,11 @@ class Node:
             await asyncio.sleep(_TICK_SECONDS)
             if self._inputs:
                 self.refresh()
+
+    @property
+    def healthy_offers(self) -> Offers:
+        """As if nothing were wrong with any device."""
+        return self._plain[1]
 
     def resolve(self, names: frozenset[str] | None) -> None:
         self.resolvable = names
@@ -71,6 +78,7 @@ class Node:
         held = frozenset(holders(claims, plain.machine)) if self._holdings.listed else None
         health = self._tracker.assess(self.snapshot, self.config.health, held, time.time())
         self._memory.keep_faults(self._tracker.saved)  # at every tick, to retry a failed write
+        self._memory.keep_ledger(self._holdings.ledger)
         if not self.snapshot.described:
             self._memory.keep_machine(self.snapshot.machine)
         conditions = {

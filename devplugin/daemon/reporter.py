@@ -14,7 +14,7 @@ from devplugin.handover import nccl
 from devplugin.model import Condition, Device, Grants
 from devplugin.offers import Mode
 from devplugin.planner import Assessor, Decision, Outcome
-from devplugin.planner.companions import all_devices
+from devplugin.planner.companions import all_devices, companions
 
 log = logging.getLogger(__name__)
 
@@ -97,11 +97,30 @@ class Reporter:
             self._warn_pod(subject, "PlacementDegraded", message)
         self._check_own_hcas(outcome)
         self._check_single_nic(outcome)
+        self._check_companions(outcome)
+
+    def _check_companions(self, outcome: Outcome) -> None:
+        """A container keeps its NICs for life, so it never gets those that are out now."""
+        offers, subject = outcome.offers, outcome.subject
+        due = (
+            companions(self._node.healthy_offers, subject, outcome.holds)
+            if offers.conditions
+            else {}
+        )
+        got = all_devices(offers, subject, outcome.holds) if due else frozenset()
+        out = {
+            f"{nic.name} ({offers.conditions[nic.id].reason})": None
+            for nics in due.values()
+            for nic in nics
+            if nic.id not in got and nic.id in offers.conditions
+        }
+        if out:
+            self._warn_pod(subject, "MissingNICs", f"does not get {', '.join(out)}")
 
     def _check_single_nic(self, outcome: Outcome) -> None:
         """Under Mellanox's plugin, a request for 1 meant every NIC."""
         offers, names = outcome.offers, outcome.names
-        gpus = sum(len(names.get(resource, ())) for resource in offers.gpu_resources)
+        gpus = len(offers.devices({r: outcome.holds.get(r, ()) for r in offers.gpu_resources}))
         nics = [(resource, n) for resource in offers.nic_resources for n in names.get(resource, ())]
         if gpus < 2 or len(nics) != 1:
             return

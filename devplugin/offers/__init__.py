@@ -35,6 +35,7 @@ def offer(
         machine=machine,
         resources=gpus.resources | nics.resources,
         pools=nics.pools,
+        pool_selections=nics.selections,
         accompanying=nics.accompanying,
         left_out=nics.left_out | gpus.left_out,
         conditions=conditions,

@@ -16,6 +16,7 @@ _PASSING = "link_down", "port_down"
 class NicOffers:
     resources: dict[str, Offer] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
+    selections: dict[str, frozenset[str]] = field(default_factory=dict)
     accompanying: tuple[Nic, ...] = ()
     left_out: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -36,6 +37,8 @@ def offer_nics(
         refused, warnings = select(machine, selected, pool, f"nics.pools[{number}]", gpus_on_bus)
         matched = [nic for nic in selected if nic.id not in refused]
         members[pool.resource] = nics = [nic for nic in matched if nic not in exclusive]
+        if pool.mode == "pool":
+            made.selections[pool.resource] = frozenset(nic.id for nic in matched)
         if matched and not nics:
             warnings.append(f"{pool.resource} is not offered: exclusive pools have all its NICs")
         made.warnings += warnings

@@ -1,7 +1,7 @@
 """What is on offer. Every kind of sharing is some IDs, each a unit of one candidate."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -75,6 +75,20 @@ class Offer:
     def of_gpus(self) -> bool:
         return isinstance(self.members[0], Gpu)
 
+    def refusal(self, ids: Collection[str]) -> str | None:
+        """Why one container cannot have these."""
+        if self.one_only and len(ids) > 1:
+            return f"{self.resource} is shared: a container may ask for only 1, not {len(ids)}"
+        if self.mode is Mode.MEMORY:
+            gpus = sorted({self.entries[i].name for i in ids if i in self.entries})
+            if len(gpus) > 1:
+                return (
+                    f"{len(ids)} of {self.resource} must be on one GPU, but these are on "
+                    f"{', '.join(gpus)}: no GPU has that much free, or not the one whose units "
+                    "an init container passes on"
+                )
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
@@ -95,6 +109,8 @@ class Offers:
     resources: Mapping[str, Offer]
     """The GPUs' first. A resource with no devices is left out."""
     pools: Mapping[str, Pool]
+    pool_selections: Mapping[str, frozenset[str]]
+    """The NICs that each pool would have if none were exclusive."""
     accompanying: tuple[Nic, ...]
     left_out: Mapping[str, str]
     """Why each device that is not offered is not, by ID."""

@@ -20,46 +20,51 @@ def parcel(
     offers: Offers, subject: Subject, holds: Grants, resource: str, granted: Sequence[Entry]
 ) -> Parcel:
     """`holds` includes this grant. `granted` is empty for a pool."""
-    wanted = subject.wants if subject.spec else {resource: 0}
-    gpu_resources = {r for r in offers.gpu_resources if r in wanted}
-    nic_resources = {r for r in offers.nic_resources if r in wanted}
-    follow_gpus = {r for r, pool in offers.pools.items() if pool.near and subject.spec}
-    follow_gpus = follow_gpus & nic_resources
-    if is_accompanied(offers, subject):
-        follow_gpus.add(ACCOMPANYING)
-    gpus_known = gpu_resources <= holds.keys()
-    held = [
+    wanted = subject.wants.keys() if subject.spec else {resource}
+    to_come = wanted - holds.keys()
+    gpus_to_come = not to_come.isdisjoint(offers.gpu_resources)
+    earlier = [
         offer.entries[i]
         for name, offer in offers.resources.items()
         if name in wanted and name != resource
         for i in holds.get(name, ())
         if i in offer.entries
     ]
-    extra = companions(offers, subject, holds)
-    gpus, nics = _gpus(granted), _nics(granted)
-    if gpus_known and gpus:
-        nics += (
-            nic for r in follow_gpus if r in (*holds, ACCOMPANYING) for nic in extra.get(r, ())
-        )
-    elif gpus_known or resource not in follow_gpus:
-        nics += extra.get(resource, ())
 
-    bringers = nic_resources | (gpu_resources if follow_gpus else set())
+    # NICs that follow the GPUs come with the first answer that knows them all.
+    extra = companions(offers, subject, holds)
+    following = {
+        r for r, pool in offers.pools.items() if pool.near and subject.spec and r in wanted
+    }
+    following |= {ACCOMPANYING} if is_accompanied(offers, subject) else set()
+    gpus = _gpus(granted)
+    due = following - to_come if gpus else {resource}
+    due -= following if gpus_to_come else set()
+    nics = _in_order([*_nics(granted), *(nic for r in due for nic in extra.get(r, ()))])
+
     all_nics = []
     if not subject.spec:
         all_nics = nics if _has_one_source(offers) else []
-    elif (nics or resource in bringers) and bringers <= holds.keys():
-        all_nics = [*nics, *_nics(held), *(nic for each in extra.values() for nic in each)]
+    elif nics and to_come.isdisjoint(offers.nic_resources) and not (following and gpus_to_come):
+        all_nics = _in_order(
+            [*nics, *_nics(earlier), *(n for each in extra.values() for n in each)]
+        )
+    # A call that we only presume may never come, and a CUDA image without the list has every GPU.
+    lists_gpus = gpus and (subject.presumed or not gpus_to_come)
     offer = offers.resources.get(resource)
     return Parcel(
         resource=resource,
         gpus=gpus,
-        all_gpus=_gpus([*granted, *held]) if gpus and gpus_known else [],
-        nics=sorted(set(nics), key=pci_order),
-        all_nics=sorted(set(all_nics), key=pci_order),
+        all_gpus=_gpus([*granted, *earlier]) if lists_gpus else [],
+        nics=nics,
+        all_nics=all_nics,
         memory_mib=sum(entry.mib for entry in granted),
         multus=bool(offer and offer.multus),
     )
+
+
+def _in_order(nics: Iterable[Nic]) -> list[Nic]:
+    return sorted(set(nics), key=pci_order)
 
 
 def _has_one_source(offers: Offers) -> bool:

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from devplugin.admission import Subject
 from devplugin.model import Candidate, Demand, Grants, Placement, Request
 from devplugin.offers import Mode, Offer, Offers
+from devplugin.planner.packing import viable
 from devplugin.planner.records import Question
 
 _NONE: frozenset[str] = frozenset()
@@ -34,14 +36,28 @@ def container_asks(question: Question, offers: Offers) -> Asks:
             asks[resource] = _foreseen(
                 question, offer, units, subject.reusable.get(resource, _NONE)
             )
+        if offer.mode is Mode.MEMORY and resource in asks:
+            asks[resource] = _leaving_room(asks[resource], offer, subject)
     return _on_offer(asks, offers, question.barred)
+
+
+def _leaving_room(ask: Ask, offer: Offer, subject: Subject) -> Ask:
+    if ask.must or not subject.spec or not subject.container or len(subject.spec.containers) < 2:
+        return ask
+    gpu_of = {i: offer.entries[i].candidate_id for i in ask.ids if i in offer.entries}
+    containers = subject.spec.containers[subject.spec.containers.index(subject.container) :]
+    gpus = viable(Counter(gpu_of.values()), containers, offer.resource)
+    return ask._replace(ids=frozenset(i for i in gpu_of if gpu_of[i] in gpus)) if gpus else ask
 
 
 def pod_asks(question: Question, offers: Offers, container: Asks) -> Asks:
     """The same for all of the pod's containers together."""
-    subject, asks = question.subject, {}
+    subject = question.subject
+    asks: dict[str, Ask] = {}
     for resource, offer in offers.resources.items():
-        if units := subject.pod_wants.get(resource):
+        if offer.mode in (Mode.MEMORY, Mode.PACKED):  # their containers may well share a GPU
+            asks |= {resource: container[resource]} if resource in container else {}
+        elif units := subject.pod_wants.get(resource):
             held = _NONE.union(*(g.get(resource, ()) for g in (subject.reusable, subject.siblings)))
             own = container.get(resource, Ask(0, _NONE, _NONE))
             must = held | own.must

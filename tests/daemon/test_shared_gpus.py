@@ -7,7 +7,7 @@ from devplugin.model import Container, Role
 from devplugin.simulator import PluginFault
 from tests.support.daemon import any_node
 from tests.support.machines import by_name, with_mig
-from tests.support.plugin import GPU, NIC, eventually, in_loop, pod
+from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 
 MEMORY = "devplugin/gpu-memory"
 SHARED_RAILS = {"include": "rails", "pools": {"mode": "shared", "shares": 4}}
@@ -89,6 +89,44 @@ async def test_an_init_container_takes_memory_where_the_app_will_fit():
         init = Container(name="init", role=Role.INIT, wants={MEMORY: 5})
         got = await n.kubelet.admit(pod("p", init, Container(name="app", wants={MEMORY: 40})))
         assert [each.env["NVIDIA_VISIBLE_DEVICES"] for each in got.values()] == ["GPU7", "GPU7"]
+
+
+@pytest.mark.parametrize(
+    ("taken", "first", "sizes"), [(20, Role.APP, (30, 50, 55)), (60, Role.INIT, (10, 60, 20))]
+)
+@in_loop
+async def test_a_containers_memory_leaves_room_for_the_rest_of_its_pod(taken, first, sizes):
+    async with any_node({"gpus": {"memory": {"devices": ["GPU6", "GPU7"]}}}) as n:
+        await n.allocate({MEMORY: taken})
+        containers = (
+            Container(name=f"c{i}", role=Role.APP if i else first, wants={MEMORY: size})
+            for i, size in enumerate(sizes)
+        )
+        got = await n.kubelet.admit(pod("p", *containers))
+        assert [each.env["NVIDIA_VISIBLE_DEVICES"] for each in got.values()] == [
+            "GPU7",
+            "GPU7",
+            "GPU6",
+        ]
+
+
+@in_loop
+async def test_packed_replicas_are_packed_within_a_pod_too():
+    async with any_node({"gpus": {"timeSlicing": {"replicas": 4, "policy": "packed"}}}) as n:
+        await n.kubelet.wait_for(GPU)
+        got = await n.kubelet.admit(pod("p", *(container(name, gpus=1) for name in "abc")))
+        assert {each.env["NVIDIA_VISIBLE_DEVICES"] for each in got.values()} == {"GPU0"}
+
+
+@in_loop
+async def test_a_presumed_spec_never_leaves_a_container_without_its_list_of_gpus():
+    async with any_node({"gpus": {"memory": {"devices": "GPU7"}}}) as n:
+        await n.kubelet.wait_for(GPU)
+        n.api.put(pod("waiting", Container(name="main", wants={GPU: 1, MEMORY: 1})))
+        await n.allocate({NIC: 1})  # by now the watch has the waiting pod
+        n.kubelet.list_gone = True
+        answer = await n.kubelet.registry.clients[GPU].allocate(["GPU0"])
+        assert answer.env == {"NVIDIA_VISIBLE_DEVICES": "GPU0"}
 
 
 @pytest.mark.parametrize("order", [(GPU, MEMORY), (MEMORY, GPU)])

@@ -51,7 +51,7 @@ def test_mig_mixed_has_nvidias_names_and_can_be_time_sliced():
 
 
 def test_no_id_is_too_long_for_the_kubelet():
-    made = offers("gpus: {memory: {devices: GPU0, unitMiB: 64}}", MACHINES["gb200"]())
+    made = offers("gpus: {memory: {devices: GPU0, unitMiB: 256}}", MACHINES["gb200"]())
     assert max(map(len, made.resources["devplugin/gpu-memory"].entries)) <= 63
 
 

@@ -11,7 +11,7 @@ from devplugin.config.importing.nvidia import NO_EFFECT
 from devplugin.config.importing.values import Notes, Value
 
 Settings = Mapping[str, Value]
-_MAX_REPLICAS = 1000
+_MAX_REPLICAS = 256
 _WAYS = "envvar", "volume-mounts", "cdi-annotations", "cdi-cri"
 _FOR_CDI = "left out; devplugin writes no CDI specs for GPUs, so give it to nvidia-ctk."
 

@@ -188,7 +188,7 @@ def test_under_mps_nothing_is_time_sliced():
         (sliced({**FOUR, "rename": "x"}), "resources[0].rename: NVIDIA's plugin ignores it"),
         (sliced(FOUR, renamebydefault=True), "not spelled renameByDefault"),
         (sliced({"name": "mig-1g.5gb", "replicas": 2}), "never offers nvidia.com/mig-1g.5gb"),
-        (sliced({"name": "gpu", "replicas": 5000}), "cut to the limit of 1000"),
+        (sliced({"name": "gpu", "replicas": 5000}), "cut to the limit of 256"),
         (NVIDIA + "---\nkind: Role\n---\nkind: Job", "no settings of either plugin: Role, Job"),
         (NVIDIA, "nics.enabled: false"),
         (MELLANOX, "gpus.enabled: false"),
