@@ -1,6 +1,7 @@
-"""The manifests that users apply by hand, in a server-side dry run."""
+"""The manifests that users apply by hand."""
 
 import pytest
+import yaml
 
 from tests.e2e.plugin import DEPLOY
 
@@ -9,3 +10,18 @@ from tests.e2e.plugin import DEPLOY
 def test_the_api_server_accepts(cluster, path):
     dry_run = "apply", "--dry-run=server", "--validate=strict", "--filename", DEPLOY / path
     assert "(server dry run)" in cluster.kubectl(*dry_run, namespaced=False)
+
+
+@pytest.mark.parametrize(
+    ("example", "gpus", "nics"),
+    [("gpus-and-nics", 4, 4), ("two-containers", 2, 1), ("spread", 2, 0)],
+)
+def test_an_example_prints_its_devices(plugin, pods, example, gpus, nics):
+    pod = yaml.safe_load((DEPLOY / "examples" / f"{example}.yaml").read_text())
+    containers = [each | {"image": plugin.cluster.image} for each in pod["spec"]["containers"]]
+    manifest = pods.manifest(*containers)
+    manifest["metadata"] |= pod["metadata"]
+    [name] = pods.submit(manifest)
+    printed = pods.output(name)
+    assert sum(gpu.id in printed for gpu in plugin.machine.gpus) == gpus
+    assert sum(nic.name in printed for nic in plugin.machine.nics) == nics

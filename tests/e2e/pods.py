@@ -87,6 +87,13 @@ class Pods:
         line = until(lambda: self._cluster.kubectl(*logs).strip(), f"{name} to report")
         return {self._machine.find(device).name for device in line.split(",") if device}
 
+    def output(self, name):
+        """What its containers printed, once all have succeeded."""
+        until(lambda: self.status(name).get("phase") in ("Succeeded", "Failed"), f"{name} to end")
+        status = self.status(name)
+        assert status["phase"] == "Succeeded", f"{name}: {status}"
+        return self._cluster.kubectl("logs", name, "--all-containers")
+
     def delete(self, *names):
         """Without a grace period, which frees their devices at once."""
         self._cluster.kubectl("delete", "pod", *names, "--ignore-not-found", "--wait=false")
