@@ -49,6 +49,7 @@ if [ ! -f "$rootfs" ]; then
     # shellcheck disable=SC2016  # mmdebstrap passes the root as $1
     mmdebstrap --quiet --variant=minbase --format=tar \
         --hook-dir=/usr/share/mmdebstrap/hooks/merged-usr \
+        --dpkgopt=force-unsafe-io \
         --dpkgopt='path-exclude=/usr/share/doc/*' \
         --dpkgopt='path-include=/usr/share/doc/*/copyright' \
         --dpkgopt='path-exclude=/usr/share/info/*' \
