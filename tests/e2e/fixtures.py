@@ -135,7 +135,7 @@ def free(plugin):
     GPU   -  -  2  3      4  5  6  7
     mlx5_ 0  1  2  3      -  -  7  8
     """
-    offered = {device.name for device in plugin.status().devices if device.resource}
+    offered = {device.name for device in plugin.status().devices if device.resources}
     with contextlib.closing(Pods(plugin)) as pods:
         spacer = pods.run(container(nics=4), strategy="first-fit")
         holders = pods.submit(
