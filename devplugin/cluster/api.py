@@ -37,9 +37,9 @@ class Api:
         async with self._request(path, query, seconds) as response:
             return await response.aread()
 
-    async def post(self, path: str, body: object, seconds: float) -> None:
+    async def post(self, path: str, body: object, seconds: float) -> bytes:
         async with self._request(path, {}, seconds, body) as response:
-            await response.aread()
+            return await response.aread()
 
     @contextlib.asynccontextmanager
     async def stream(
