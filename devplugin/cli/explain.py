@@ -82,7 +82,14 @@ def command(
 
         won, title = all_devices(offers, outcome.subject, holds), Path(topology or "").name
         click.echo(
-            picture(offers.machine, highlight=won, busy=held, left_out=offers.left_out, title=title)
+            picture(
+                offers.machine,
+                highlight=won,
+                busy=held,
+                left_out=offers.left_out,
+                warnings=offers.warnings,
+                title=title,
+            )
         )
     elif output == "json":
         click.echo(msgspec.json.format(msgspec.json.encode(explain(outcome, rivals(outcome)))))
@@ -97,6 +104,8 @@ def _wants(counts: dict[str, int], limits: Sequence[str], free: Grants) -> dict[
         resource, _, digits = limit.partition("=")
         if not digits.isdecimal() or len(digits) > 9:
             raise InputError(f"--limit: {limit!r} is not RESOURCE=N")
+        if counts.get(resource):
+            raise InputError(f"--limit: {resource} is asked for twice; keep one")
         counts[resource] = int(digits)
     wants = {resource: count for resource, count in counts.items() if count}
     if not wants:

@@ -51,7 +51,15 @@ def command(
 
         marked = find_devices(offers.machine, highlight, "--highlight")
         title = Path(topology).name if topology else ""
-        click.echo(picture(offers.machine, highlight=marked, left_out=offers.left_out, title=title))
+        click.echo(
+            picture(
+                offers.machine,
+                highlight=marked,
+                left_out=offers.left_out,
+                title=title,
+                warnings=warnings,
+            )
+        )
         for warning in warnings:
             click.echo(f"warning: {printable(warning)}", err=True)
     else:

@@ -69,7 +69,7 @@ class Admissions:
     async def refresh(self, seconds: float | None = None) -> None:
         calls = self._calls
         with contextlib.suppress(Unavailable):
-            listing = await self._pod_resources.list(seconds or _LIST_SECONDS)
+            listing = await self._list(seconds or _LIST_SECONDS)
             if calls == self._calls:  # otherwise we already know something newer
                 self._hold(listing)
 
@@ -81,7 +81,7 @@ class Admissions:
     async def _find(self, resource: str, size: int) -> Found:
         started, fallbacks, listing = time.monotonic(), [], None
         try:
-            listing = await self._pod_resources.list(_LIST_SECONDS)
+            listing = await self._list(_LIST_SECONDS)
         except Unavailable as error:
             fallbacks.append(Fallback(Cause.NO_POD_RESOURCES, error.cause))
         list_seconds = time.monotonic() - started
@@ -96,6 +96,14 @@ class Admissions:
             cause = "the API server has none that fits" if self._pods else "no API server"
             fallbacks.append(Fallback(Cause.NO_POD_SPEC, cause))
         return Found(subject, tuple(fallbacks), list_seconds)
+
+    async def _list(self, seconds: float) -> Listing:
+        """Without the pods that neither want nor hold a device, which are most of them."""
+        return {
+            pod: held
+            for pod, held in (await self._pod_resources.list(seconds)).items()
+            if (spec := self.specs.get(pod)) is None or spec.wants_devices or any(held.values())
+        }
 
     def _hold(self, listing: Listing) -> None:
         self.listing = listing

@@ -1,7 +1,7 @@
 """What the kubelet and the API server say about pods."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
@@ -49,3 +49,7 @@ class PodSpec:
     """Succeeded or Failed."""
     strategy: str | None = None
     """The annotation `devplugin/strategy`."""
+    wants_devices: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "wants_devices", any(c.wants for c in self.containers))

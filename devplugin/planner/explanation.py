@@ -12,6 +12,7 @@ from devplugin.strategy.pipeline import Step
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
+    version: int = 1
     time: float | None
     """Unix time."""
     pod: str | None

@@ -22,7 +22,10 @@ _STEPS_FOR_A_CALL = 20
 def best_choice(
     problem: Problem, wants: Sequence[Want], budget: Budget | None, hoped_for: Sequence[Want] = ()
 ) -> int:
-    """The best score. The NICs of `hoped_for` are not chosen, but assumed to follow the GPUs."""
+    """The best score. The NICs of `hoped_for` are not chosen, but assumed to follow the GPUs.
+
+    Without a `budget` it always answers, and takes the NVLink counts greedily.
+    """
     search = _Search(problem, wants, budget, hoped_for)
     root = search.part(problem.objective.root)
     if root is None:
@@ -119,7 +122,7 @@ class _Search:
         hoped = min(taken, self._hoped_count, (group.devices & self._hoped_for).bit_count())
         self.spend(_STEPS_FOR_A_CALL + taken + 3 * len(table))
         for nics in table:
-            n = nics % MASK + hoped
+            n = nics % MASK + hoped  # `total`, without the call in the hottest loop
             table[nics] += value(taken, n, idle_gpus - taken, idle_nics - n, unlinked)
 
     def linked_pairs(self, gpus: int) -> int:
