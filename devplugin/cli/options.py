@@ -30,6 +30,26 @@ def output_or_picture(command: F) -> F:
     return flag("--output", "-o", type=choice, default="text", help=about)(command)
 
 
+def address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if not text:
+        return None
+    host, colon, port = text.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9410 or :9410")
+    return host.strip("[]"), int(port)
+
+
+def logging(command: F) -> F:
+    levels, formats = (
+        click.Choice(["debug", "info", "warning", "error"]),
+        click.Choice(["text", "json"]),
+    )
+    command = flag("--log-level", type=levels, default="info", help="The least that is logged.")(
+        command
+    )
+    return flag("--log-format", type=formats, default="text", help="`text` or `json`.")(command)
+
+
 def config(command: F) -> F:
     return flag("--config", type=PATH, help="A YAML config, or a folder of named ones.")(command)
 

@@ -13,17 +13,6 @@ from devplugin.daemon import logs
 from devplugin.daemon.main import Options, serve
 from devplugin.hardware import Roots
 
-_LEVELS = "debug", "info", "warning", "error"
-
-
-def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
-    if not text:
-        return None
-    host, colon, port = text.rpartition(":")
-    if not colon or not port.isdecimal() or int(port) > 65535:
-        raise click.BadParameter(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9410 or :9410")
-    return host.strip("[]"), int(port)
-
 
 def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, str] | None:
     if not text:
@@ -53,13 +42,17 @@ def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple
     help="The runtime's CDI folders; ours goes in the last.",
 )
 @flag("--devinfo-dir", type=PATH, default=str(Options.devinfo_dir), help="For Multus's files.")
-@flag("--listen", metavar="HOST:PORT", callback=_address, help="For /metrics, /healthz, /readyz.")
+@flag(
+    "--listen",
+    metavar="HOST:PORT",
+    callback=options.address,
+    help="For /metrics, /healthz, /readyz.",
+)
 @flag("--expose-pod-names", is_flag=True, help="Name the pods that hold devices in /metrics.")
 @flag("--shadow", is_flag=True, help="Register nothing; judge the running pods' placements.")
 @flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
 @flag("--node-name", help="This node's name in the API server.")
-@flag("--log-format", type=click.Choice(["text", "json"]), default="text", help="`text` or `json`.")
-@flag("--log-level", type=click.Choice(_LEVELS), default="info", help="The least that is logged.")
+@options.logging
 def command(
     config: Path | None,
     config_map: tuple[str, str] | None,

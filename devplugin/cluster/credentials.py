@@ -15,11 +15,11 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _MAX_KUBECONFIG_BYTES = 1 << 20
 
 
-def connect(kubeconfig: Path | None, node_name: str | None) -> Api | None:
+def connect(kubeconfig: Path | None, node_name: str | None, *, for_node: bool = True) -> Api | None:
     """A client, or None if there is no API server to use. It sends no request."""
     if kubeconfig is None and not _is_in_cluster():
         return None
-    if not node_name:
+    if for_node and not node_name:
         raise InputError(
             "the node's name is needed to watch its pods; give --node-name, "
             "or set DEVPLUGIN_NODE_NAME from the pod's spec.nodeName"
@@ -43,7 +43,7 @@ def connect(kubeconfig: Path | None, node_name: str | None) -> Api | None:
     except (ConfigError, httpx2.InvalidURL, OSError, TypeError, ValueError) as error:
         cause = str(error)
     else:
-        return Api(http, node_name)
+        return Api(http, node_name or "")
     if kubeconfig is None:
         raise InputError(f"{SERVICE_ACCOUNT}: {cause}; check the pod's service account volume")
     raise InputError(f"{kubeconfig}: {cause}; give a kubeconfig that works with kubectl")

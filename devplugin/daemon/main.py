@@ -8,8 +8,7 @@ import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from devplugin import cluster
-from devplugin.daemon import http
+from devplugin import cluster, web
 from devplugin.daemon.admissions import Admissions
 from devplugin.daemon.allocator import Allocator
 from devplugin.daemon.commands import Commands
@@ -103,8 +102,8 @@ async def serve(options: Options) -> None:
         commands = Commands(view, admissions, reporter, monitor, memory)
         await commands.restore_release()
         if options.listen:
-            listening = http.listening(options.listen, counts.registry, view.not_ready)
-            await cleanup.enter_async_context(listening)
+            routes = web.monitoring(counts.registry, view.not_ready)
+            await cleanup.enter_async_context(web.listening(options.listen, routes))
         await asyncio.gather(sandbox.load(source.current), admissions.start())
         if isinstance(options.hardware, Snapshot):
             node.observe(options.hardware)

@@ -8,6 +8,7 @@ from devplugin.model.pci import Distance
 from devplugin.model.pods import Container, Grants, Listing, PodName, PodSpec, Role
 from devplugin.model.request import Candidate, Demand, NoFit, Placement, Request
 from devplugin.model.snapshot import Absence, NvmlState, RecoveryAction, Snapshot, Vitals, Xid
+from devplugin.model.topology_manager import TopologyManager
 
 __all__ = [
     "Absence",
@@ -36,6 +37,7 @@ __all__ = [
     "Request",
     "Role",
     "Snapshot",
+    "TopologyManager",
     "Vitals",
     "Xid",
 ]

@@ -77,6 +77,16 @@ class Strategies(Mapping[str, Strategy]):
         return len(self._by_name)
 
 
+def is_built_in(pipeline: Pipeline) -> bool:
+    """Whether composing it would load no other package's code."""
+    stages = {"filter": pipeline.filters, "sorter": pipeline.sorters, "binder": [pipeline.binder]}
+    return all(
+        (each if isinstance(each, str) else each.name).lower() in _STAGES[kind]
+        for kind in stages
+        for each in stages[kind]
+    )
+
+
 def compose(name: str, pipeline: Pipeline) -> Strategy:
     path = ("strategies", name)
     return Strategy(

@@ -1,0 +1,190 @@
+"""Turns a report back into offers that the planner can work on. Any node may have written it."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import msgspec
+
+from devplugin.config import Config, Invalid
+from devplugin.model import (
+    AffinityLevel,
+    Distance,
+    Gpu,
+    InputError,
+    Machine,
+    Nic,
+    Port,
+    TopologyManager,
+)
+from devplugin.model.errors import printable
+from devplugin.offers import Entry, Mode, Offer, Offers, Pool
+from devplugin.report import format as wire
+from devplugin.strategy.registry import Strategies, is_built_in
+
+Units = Mapping[str, Mapping[int, int]]
+"""By resource, and by the candidate's place in its offer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """One object serves every node that is built and configured alike."""
+
+    offers: Offers
+    """With every device healthy."""
+    strategies: Strategies
+    third_party: frozenset[str]
+    """The strategies that only the node can run."""
+    manager: TopologyManager
+
+
+@dataclass(frozen=True)
+class Reading:
+    shape: Shape
+    unhealthy: frozenset[str]
+    held: Mapping[str, Units]
+    """By pod UID, or "" where the plugin does not know it."""
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read(text: str) -> Reading:
+    """Raises InputError."""
+    if len(text) > wire.MAX_BYTES:
+        raise InputError(f"its report is over the limit of {wire.MAX_BYTES >> 10} KiB")
+    try:
+        if (version := msgspec.json.decode(text, type=_Versioned).version) != wire.VERSION:
+            raise ValueError(f"it has version {version}, and this release reads {wire.VERSION}")
+        report = msgspec.json.decode(text, type=wire.Report)
+        shape = _shape(bytes(report.shape))
+        ids, offers = list(shape.offers.machine.devices), shape.offers.resources
+        held = {uid: {r: dict(n) for r, n in of.items()} for uid, of in report.held.items()}
+        for resource, units in (pair for of in held.values() for pair in of.items()):
+            if resource not in offers or max(units, default=0) >= len(offers[resource].candidates):
+                raise ValueError("a pod holds what is not offered")
+        return Reading(shape, frozenset(ids[n] for n in report.unhealthy), held)
+    except IndexError:
+        raise InputError("its report is malformed: it names a device that it lacks") from None
+    except (ValueError, Invalid, RecursionError) as error:
+        raise InputError(f"its report is malformed: {printable(str(error))[:200]}") from None
+
+
+@lru_cache(maxsize=256)
+def _shape(encoded: bytes) -> Shape:
+    shape = msgspec.json.decode(encoded, type=wire.Shape)
+    machine = _machine(shape)
+    if sum(units for offer in shape.offers for _, units in offer.candidates) > wire.MAX_IDS:
+        raise ValueError(f"over the limit of {wire.MAX_IDS} IDs")
+    own = {name: p for name, p in shape.strategies.items() if p and is_built_in(p)}
+    strategies = Strategies(Config(strategies=own))
+    third_party = frozenset(name.lower() for name in shape.strategies.keys() - own.keys())
+    for offer in shape.offers:
+        if offer.strategy not in strategies and offer.strategy.lower() not in third_party:
+            raise ValueError(f"it lacks the strategy {offer.strategy!r}")
+
+    def nics(numbers: list[int]) -> tuple[Nic, ...]:
+        if any(n < len(machine.gpus) for n in numbers):
+            raise ValueError("a GPU stands among NICs")
+        return tuple(machine.nics[n - len(machine.gpus)] for n in sorted(set(numbers)))
+
+    offers = Offers(
+        machine=machine,
+        resources={offer.resource: _offer(offer, machine) for offer in shape.offers},
+        pools={
+            p.resource: Pool(
+                resource=p.resource,
+                entries={},
+                members=nics(p.nics),
+                usable=nics(p.nics),
+                near=p.near,
+            )
+            for p in shape.pools
+        },
+        pool_selections={},
+        accompanying=nics(shape.accompanying),
+        left_out={},
+        conditions={},
+        warnings=(),
+    )
+    if len(offers.advertised) < len(shape.offers) + len(shape.pools):
+        raise ValueError("two resources have one name")
+    return Shape(offers, strategies, third_party, shape.topology_manager)
+
+
+def _machine(shape: wire.Shape) -> Machine:
+    count = len(shape.gpus) + len(shape.nics)
+    if count > wire.MAX_DEVICES:
+        raise ValueError(f"over the limit of {wire.MAX_DEVICES} devices")
+    ids = [f"0000:{n:02x}:00.0" for n in range(count)]  # as addresses, they keep their order
+    gpus = [
+        Gpu(
+            id=id,
+            pci_address=id,
+            name=f"GPU{gpu.index}",
+            index=gpu.index,
+            numa_node=gpu.numa_node,
+            cpu_affinity=str(gpu.numa_domain),
+        )
+        for id, gpu in zip(ids, shape.gpus, strict=False)
+    ]
+    nics = [
+        Nic(
+            id=id,
+            pci_address=id,
+            name=f"NIC{nic.index}",
+            numa_node=nic.numa_node,
+            ports=(
+                Port(number=1, rate_gbps=nic.rate_gbps),
+                *(Port(number=2, link_layer=layer) for layer in nic.link_layers),
+            ),
+        )
+        for id, nic in zip(ids[len(gpus) :], shape.nics, strict=True)
+    ]
+    pairs, gpu_pairs = (list(itertools.combinations(of, 2)) for of in (ids, ids[: len(gpus)]))
+    nvlinks = shape.nvlinks * len(gpu_pairs) if len(shape.nvlinks) == 1 else shape.nvlinks
+    if (len(shape.distances), len(nvlinks)) != (len(pairs), len(gpu_pairs)):
+        raise ValueError("it does not have one link for each pair of devices")
+    distances = dict(zip(pairs, shape.distances, strict=True))
+    links = dict(zip(gpu_pairs, nvlinks, strict=True))
+    machine = Machine.build(
+        gpus,
+        nics,
+        distance=lambda a, b: Distance(int(distances[a.id, b.id])),
+        nvlinks=lambda a, b: links[a.id, b.id],
+    )
+    if shape.levels is None:
+        return machine
+    levels = []
+    for number, groups in enumerate(shape.levels):
+        members = tuple(frozenset(ids[n] for n in group) for group in groups if group)
+        if sum(map(len, members)) > len(frozenset().union(*members)):
+            raise ValueError("the groups of a level overlap")
+        levels.append(AffinityLevel(name=str(number), groups=members))
+    return replace(machine, levels=tuple(levels))
+
+
+def _offer(offer: wire.Offer, machine: Machine) -> Offer:
+    devices = list(machine.devices.values())
+    if len({type(devices[n]) for n, _ in offer.candidates}) > 1 or offer.mode is Mode.POOL:
+        raise ValueError(f"{offer.resource} is not one kind of device")
+    entries = (
+        Entry(
+            id=f"{place}::{unit}",
+            candidate_id=str(place),
+            device=devices[n],
+            healthy=True,
+            numa_node=devices[n].numa_node,
+        )
+        for place, (n, units) in enumerate(offer.candidates)
+        for unit in range(units)
+    )
+    return Offer(
+        resource=offer.resource,
+        strategy=offer.strategy.lower(),
+        entries={entry.id: entry for entry in entries},
+        mode=offer.mode,
+        one_only=offer.one_only,
+    )

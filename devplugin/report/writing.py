@@ -1,0 +1,98 @@
+"""A node's report. Equal states give equal text, so it is written only when one changes."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from devplugin.admission.ledger import Claim
+from devplugin.config import Config
+from devplugin.model import InputError, PodName, PodSpec, TopologyManager
+from devplugin.model.machine import numa_domain
+from devplugin.model.pci import name_order
+from devplugin.offers import Offers
+from devplugin.offers.records import is_healthy
+from devplugin.report import format as wire
+from devplugin.strategy.pipeline import Strategy
+
+
+def write(
+    offers: Offers,
+    config: Config,
+    strategies: Mapping[str, Strategy],
+    manager: TopologyManager,
+    claims: Iterable[Claim],
+    specs: Mapping[PodName, PodSpec],
+) -> str:
+    """Raises InputError for a node beyond the format's limits."""
+    devices = offers.machine.devices.values()
+    shape = _shape(offers, manager)
+    shape.strategies = {
+        name: None if strategies[name].third_party else pipeline
+        for name, pipeline in config.strategies.items()
+    }
+    report = wire.Report(
+        version=1,
+        shape=msgspec.Raw(msgspec.json.encode(shape)),
+        unhealthy=[n for n, d in enumerate(devices) if not is_healthy(d, offers.conditions)],
+        held=_held(offers, claims, specs),
+    )
+    text = msgspec.json.encode(report, order="deterministic")
+    ids = sum(len(offer.entries) for offer in offers.resources.values())
+    if len(text) > wire.MAX_BYTES or len(devices) > wire.MAX_DEVICES or ids > wire.MAX_IDS:
+        limits = f"{wire.MAX_DEVICES} devices, {wire.MAX_IDS} IDs or {wire.MAX_BYTES >> 10} KiB"
+        raise InputError(f"this node's report is over the limit of {limits}")
+    return text.decode()
+
+
+def _shape(offers: Offers, manager: TopologyManager) -> wire.Shape:
+    machine = offers.machine
+    number = {device: n for n, device in enumerate(machine.devices)}
+    domains = list(dict.fromkeys(map(numa_domain, machine.gpus)))
+    by_name = {nic.id: n for n, nic in enumerate(sorted(machine.nics, key=name_order))}
+    links = [machine.nvlinks(a.id, b.id) for a, b in itertools.combinations(machine.gpus, 2)]
+    levels = [[sorted(map(number.__getitem__, g)) for g in lv.groups] for lv in machine.levels]
+    return wire.Shape(
+        gpus=[wire.Gpu(g.index, g.numa_node, domains.index(numa_domain(g))) for g in machine.gpus],
+        nics=[
+            wire.Nic(by_name[nic.id], nic.numa_node, nic.rate_gbps, sorted(nic.link_layers))
+            for nic in machine.nics
+        ],
+        distances="".join(
+            str(machine.distance(*pair)) for pair in itertools.combinations(number, 2)
+        ),
+        nvlinks=links if len(set(links)) > 1 else links[:1],
+        offers=[
+            wire.Offer(
+                resource=resource,
+                strategy=offer.strategy,
+                candidates=[(number[c.device.id], c.total) for c in offer.candidates.values()],
+                mode=offer.mode,
+                one_only=offer.one_only,
+            )
+            for resource, offer in offers.resources.items()
+        ],
+        topology_manager=manager,
+        pools=[
+            wire.Pool(resource, [number[nic.id] for nic in pool.usable], pool.near)
+            for resource, pool in offers.pools.items()
+        ],
+        accompanying=[number[nic.id] for nic in offers.accompanying],
+        levels=None if machine.levels == machine.derived_levels() else levels,
+    )
+
+
+def _held(
+    offers: Offers, claims: Iterable[Claim], specs: Mapping[PodName, PodSpec]
+) -> dict[str, dict[str, list[tuple[int, int]]]]:
+    places = {r: {c: n for n, c in enumerate(o.candidates)} for r, o in offers.resources.items()}
+    held: dict[str, dict[str, Counter[int]]] = {}
+    for claim in claims:
+        if claim.resource not in places:
+            continue
+        spec = specs.get(claim.pod) if claim.pod else None
+        units = held.setdefault(spec.uid if spec else "", {}).setdefault(claim.resource, Counter())
+        if entry := offers.resources[claim.resource].entries.get(claim.id):
+            units[places[claim.resource][entry.candidate_id]] += 1
+    return {uid: {r: sorted(n.items()) for r, n in of.items()} for uid, of in held.items()}
