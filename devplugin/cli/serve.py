@@ -11,7 +11,9 @@ from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
 from devplugin.daemon import logs
 from devplugin.daemon.main import Options, serve
+from devplugin.daemon.publishing import Publish
 from devplugin.hardware import Roots
+from devplugin.host.kubelet_config import CHOICES
 
 
 def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, str] | None:
@@ -52,6 +54,18 @@ def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple
 @flag("--shadow", is_flag=True, help="Register nothing; judge the running pods' placements.")
 @flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
 @flag("--node-name", help="This node's name in the API server.")
+@flag("--publish-report", is_flag=True, help="Annotate the Node for `scheduler` and `nodes`.")
+@flag("--kubelet-config", type=PATH, help="If it is not `config.yaml` in `--kubelet-dir`.")
+@flag(
+    "--topology-manager-policy",
+    type=click.Choice(CHOICES["policy"], case_sensitive=False),
+    help="The kubelet's, in place of what its config says.",
+)
+@flag(
+    "--topology-manager-scope",
+    type=click.Choice(CHOICES["scope"], case_sensitive=False),
+    help="Likewise.",
+)
 @options.logging
 def command(
     config: Path | None,
@@ -70,6 +84,10 @@ def command(
     shadow: bool,
     kubeconfig: Path | None,
     node_name: str | None,
+    publish_report: bool,
+    kubelet_config: Path | None,
+    topology_manager_policy: str | None,
+    topology_manager_scope: str | None,
     log_format: str,
     log_level: str,
 ) -> None:
@@ -89,6 +107,12 @@ def command(
         shadow=shadow,
         kubeconfig=kubeconfig,
         node_name=node_name,
+        publish=Publish(
+            report=publish_report,
+            kubelet_config=kubelet_config,
+            policy=topology_manager_policy,
+            scope=topology_manager_scope,
+        ),
     )
     logs.configure(log_format, log_level)
     asyncio.run(serve(settings))

@@ -38,7 +38,13 @@ class Api:
             return await response.aread()
 
     async def post(self, path: str, body: object, seconds: float) -> bytes:
-        async with self._request(path, {}, seconds, body) as response:
+        return await self.send("POST", path, {}, body, seconds)
+
+    async def send(
+        self, method: str, path: str, query: Mapping[str, str], body: object, seconds: float
+    ) -> bytes:
+        """A PATCH is a JSON merge patch."""
+        async with self._request(path, query, seconds, method, body) as response:
             return await response.aread()
 
     @contextlib.asynccontextmanager
@@ -54,16 +60,21 @@ class Api:
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, path: str, query: Mapping[str, str], seconds: float, body: object = None
+        self,
+        path: str,
+        query: Mapping[str, str],
+        seconds: float,
+        method: str = "GET",
+        body: object = None,
     ) -> AsyncIterator["httpx2.Response"]:
         import httpx2
         from lightkube import ConfigError
 
-        method = "GET" if body is None else "POST"
+        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
         timeout = httpx2.Timeout(seconds, connect=min(seconds, 10))
         try:
             async with self._http.stream(
-                method, path, params=query, json=body, timeout=timeout
+                method, path, params=query, json=body, headers=headers, timeout=timeout
             ) as response:
                 if not response.is_success:
                     raise _refusal(response.status_code, await response.aread())

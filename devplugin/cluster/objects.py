@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -13,11 +13,29 @@ from devplugin.cluster.watch import Watch
 T = TypeVar("T")
 
 
-class Metadata(msgspec.Struct):
+class ManagedFields(msgspec.Struct, rename="camel"):
+    manager: str = ""
+    fields_v1: dict[str, Any] = {}
+
+
+class Metadata(msgspec.Struct, rename="camel"):
     name: str = ""
     uid: str = ""
+    resource_version: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    managed_fields: list[ManagedFields] = []
+
+    def managers(self, *field: str) -> set[str]:
+        """Those whom the API server records as having set this field."""
+        found = set()
+        for entry in self.managed_fields:
+            fields: Any = entry.fields_v1
+            for step in field:
+                fields = fields.get(f"f:{step}") if fields else None
+            if fields is not None:
+                found.add(entry.manager)
+        return found - {"ancient-changes"}  # what it calls the oldest, beyond ten managers
 
 
 class Node(msgspec.Struct):
@@ -44,6 +62,18 @@ class Followed(Generic[T]):
 
     def delete(self, gone: T) -> None:
         pass
+
+
+class Mirrored(Followed[T]):
+    """For an object that we write to: `latest` is None while there is none."""
+
+    listed = False
+
+    def replace(self, objects: list[T]) -> None:
+        self.latest, self.listed = next(iter(objects), None), True
+
+    def delete(self, gone: T) -> None:
+        self.latest = None
 
 
 def follow_node(api: Api) -> Followed[Node]:

@@ -18,6 +18,7 @@ from devplugin.daemon.host_files import HostFiles
 from devplugin.daemon.memory import Memory
 from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
+from devplugin.daemon.publishing import Lulls, Publish, Publishing
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.sandbox import Sandbox
 from devplugin.daemon.shadow import Shadow
@@ -27,7 +28,7 @@ from devplugin.formats.overlay import overlay
 from devplugin.hardware import Monitor, Patience, Roots, gpus_on_bus
 from devplugin.host import control
 from devplugin.kubelet import Plugins, PodResources
-from devplugin.model import Snapshot
+from devplugin.model import InputError, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Options:
     shadow: bool = False
     kubeconfig: Path | None = None
     node_name: str | None = None
+    publish: Publish = field(default_factory=Publish)
     patience: Patience = field(default_factory=Patience)
 
 
@@ -64,6 +66,8 @@ class _OverlaidNode(Node):
 async def serve(options: Options) -> None:
     """Returns on SIGTERM or SIGINT. Raises InputError only before it has offered anything."""
     api = cluster.connect(options.kubeconfig, options.node_name)
+    if options.publish.anything and not api:
+        raise InputError("--publish-* needs the API server; give --kubeconfig, or run in a pod")
     source = ConfigSource(origin(options.config, api, options.config_map), options.state_dir)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
@@ -78,7 +82,7 @@ async def serve(options: Options) -> None:
         else:
             log.warning("No API server, so what else a container wants has to be guessed")
         if options.shadow:
-            log.info("In shadow mode: nothing is registered with the kubelet")
+            log.info("In shadow mode: nothing is registered with the kubelet, or published")
         cleanup.push_async_callback(source.close)
         await source.start()
         pod_resources = PodResources(options.kubelet_dir)
@@ -94,10 +98,25 @@ async def serve(options: Options) -> None:
         node = _OverlaidNode(source.current, admissions.holdings, memory, has_gpus)
         node.nccl_tree = options.nccl_tree
         reporter = Reporter(node, counts, events)
-        plugins = Plugins(options.kubelet_dir, Allocator(node, admissions, sandbox, reporter))
+        lulls = Lulls(Allocator(node, admissions, sandbox, reporter))
+        plugins = Plugins(options.kubelet_dir, lulls)
         node.on_lists, node.on_health = plugins.advertise, reporter.health_changed
         shadow = Shadow(node, admissions, sandbox) if options.shadow else None
-        view = View(node, admissions.holdings, plugins, source, shadow)
+        publishing = None
+        if api and pods and options.publish.anything and not options.shadow:
+            publishing = Publishing(
+                options.publish,
+                api,
+                node,
+                admissions,
+                pods,
+                lulls,
+                counts,
+                options.kubelet_dir,
+                options.state_dir,
+            )
+        warnings = publishing.warnings if publishing else tuple
+        view = View(node, admissions.holdings, plugins, source, shadow, warnings)
         counts.add_gauges(view.status, options.expose_pod_names)
         commands = Commands(view, admissions, reporter, monitor, memory)
         await commands.restore_release()
@@ -118,7 +137,7 @@ async def serve(options: Options) -> None:
         files = HostFiles(node, options.cdi_dirs, options.devinfo_dir, read_only=options.shadow)
         jobs += [files.run(), (shadow or plugins).run()]
         jobs += [control.serve(options.state_dir, commands.answer)]
-        jobs += [part.run() for part in (pods, events) if part]
+        jobs += [part.run() for part in (pods, events, publishing) if part]
         jobs += [monitor.run(node.observe)] if monitor else []
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]

@@ -39,6 +39,13 @@ class Counts:
         self._possible_pairs = self._counter(
             "gpudirect_pairs_possible", "Those that an idle node would have given."
         )
+        self.writes = self._counter(
+            "publish_writes",
+            "Writes to the API server. `kind` is `report`, `labels` or `topology`; "
+            "`result` is `ok`, `conflict`, `forbidden` or `failed`.",
+            "kind",
+            "result",
+        )
         self.call_seconds = self._histogram("call_seconds", "Time to answer the kubelet.", "call")
         self.list_seconds = self._histogram(
             "pod_resources_seconds", "The part of GetPreferredAllocation spent in PodResources."

@@ -1,6 +1,6 @@
 """The plugin's state as one value, which `status` prints and the gauges are read from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from devplugin.admission import Holdings
@@ -20,6 +20,7 @@ class View:
     plugins: Plugins
     source: ConfigSource
     shadow: Shadow | None
+    more_warnings: Callable[[], Iterable[str]] = tuple
 
     def not_ready(self) -> str | None:
         if self.shadow:
@@ -39,7 +40,7 @@ class View:
             nvml=None if self.node.snapshot.described else self.node.snapshot.nvml,
             resources=list(self._resources(self.plugins.streaming)),
             devices=list(self._devices()),
-            warnings=list(self.node.offers.warnings),
+            warnings=[*self.node.offers.warnings, *self.more_warnings()],
             shadow=self.shadow.comparisons if self.shadow else None,
         )
 

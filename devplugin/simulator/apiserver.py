@@ -1,9 +1,10 @@
-"""An API server on loopback that serves one node's pods, and takes Events."""
+"""An API server on loopback that serves one node and its pods, and takes writes."""
 
 import asyncio
 import contextlib
 import json
 import re
+import uuid
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +12,12 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from devplugin.kubelet.changes import Changes
 from devplugin.model import Container, PodName, PodSpec, Role
+from devplugin.simulator.patches import patched
 
 _Json = dict[str, Any]
 _PODS = "/api/v1/pods"
+NODES = "/api/v1/nodes"
+TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 _POD_PATH = re.compile(r"/api/v1/namespaces/([^/]+)/pods/([^/]+)")
 
 
@@ -30,8 +34,12 @@ class ApiServer:
         self.requests: list[str] = []
         """The verb of each request so far: "get", "list" or "watch"."""
         self.posted_events: list[_Json] = []
+        self.writes: list[tuple[str, str]] = []
+        """The method and the collection of each other write so far, refused or not."""
+        self.write_refusal: HTTPStatus | None = None
+        self.objects: dict[str, _Json | None] = {}
+        """All but pods, one to a collection's path. None makes an empty collection."""
         self._pods: dict[PodName, _Json] = {}
-        self._objects: dict[str, _Json] = {}  # others, one to a collection's path
         self._events: list[tuple[str, bytes]] = []
         self._oldest_version = 0
         self._watches_held = False
@@ -79,7 +87,19 @@ class ApiServer:
         self._publish(_PODS, "DELETED", self._pods.pop(name))
 
     def label_node(self, labels: dict[str, str]) -> None:
-        self._set("/api/v1/nodes", {"metadata": {"name": self.node_name, "labels": labels}})
+        """Replaces the Node with one that has only these labels."""
+        self.objects[NODES] = None
+        self.patch(NODES, {"metadata": {"labels": labels}})
+
+    def patch(self, collection: str, patch: _Json, manager: str = "kubectl") -> None:
+        """Changes the object that is named after the node, or makes it."""
+        new = {"metadata": {"name": self.node_name, "uid": str(uuid.uuid4())}}
+        self._set(collection, patched(self.objects.get(collection) or new, patch, manager))
+
+    def remove(self, collection: str) -> None:
+        if gone := self.objects[collection]:
+            self.objects[collection] = None
+            self._publish(collection, "DELETED", gone)
 
     def put_config_map(self, namespace: str, name: str, data: dict[str, str]) -> None:
         config_map = {"metadata": {"name": name}, "data": data}
@@ -95,7 +115,7 @@ class ApiServer:
         self._oldest_version = len(self._events)
 
     def _set(self, path: str, value: _Json) -> None:
-        self._objects[path] = value
+        self.objects[path] = value
         self._publish(path, "MODIFIED", value)
 
     def _publish(self, path: str, kind: str, value: _Json) -> None:
@@ -137,9 +157,15 @@ class ApiServer:
         if method == "POST" and path.endswith("/events") and not self.refusal:
             self.posted_events.append(json.loads(sent))
             return HTTPStatus.CREATED, sent
+        collection = path.removesuffix(f"/{self.node_name}")
+        if method != "GET" and collection in (NODES, TOPOLOGIES):
+            self.writes.append((method, collection))
+            status = self.refusal or self.write_refusal
+            status = status or self._write(method, collection, query, json.loads(sent))
+            return (status, b"{}") if status is HTTPStatus.OK else _failure(status)
         one = _POD_PATH.fullmatch(path)
-        if method != "GET" or not (one or path == _PODS or path in self._objects):
-            return _failure(HTTPStatus.FORBIDDEN)
+        if method != "GET" or not (one or path == _PODS or path in self.objects):
+            return _failure(HTTPStatus.NOT_FOUND if path == TOPOLOGIES else HTTPStatus.FORBIDDEN)
         verb = "get" if one else "watch" if query.get("watch") in ("1", "true") else "list"
         self.requests.append(verb)
         if self.refusal:
@@ -148,14 +174,32 @@ class ApiServer:
             pod = self._pods.get(PodName(unquote(one[1]), unquote(one[2])))
             return (HTTPStatus.OK, _line(pod)) if pod else _failure(HTTPStatus.NOT_FOUND)
         items, selector = list(self._pods.values()), f"spec.nodeName={self.node_name}"
-        if only := self._objects.get(path):
+        if only := self.objects.get(path):
             items, selector = [only], f"metadata.name={only['metadata']['name']}"
+        elif path != _PODS:
+            items, selector = [], f"metadata.name={self.node_name}"
         if query.get("fieldSelector") != selector:
             return _failure(HTTPStatus.BAD_REQUEST)
         if verb == "watch":
             return HTTPStatus.OK, None
         metadata = {"resourceVersion": str(len(self._events))}
         return HTTPStatus.OK, _line({"metadata": metadata, "items": items})
+
+    def _write(
+        self, method: str, collection: str, query: dict[str, str], body: _Json
+    ) -> HTTPStatus:
+        old = self.objects.get(collection)
+        if collection not in self.objects or not (old or method == "POST"):
+            return HTTPStatus.NOT_FOUND
+        expected = body.get("preconditions" if method == "DELETE" else "metadata", {})
+        version = expected.pop("resourceVersion", None)
+        if old and (method == "POST" or version not in (None, old["metadata"]["resourceVersion"])):
+            return HTTPStatus.CONFLICT
+        if method == "DELETE":
+            self.remove(collection)
+        else:
+            self.patch(collection, body, query.get("fieldManager", "unknown"))
+        return HTTPStatus.OK
 
     async def _watch(self, writer: asyncio.StreamWriter, path: str, seen: int) -> None:
         def has_news() -> bool:

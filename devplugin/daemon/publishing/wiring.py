@@ -1,0 +1,77 @@
+"""Builds the parts that are switched on, and runs them once the node is known."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from devplugin import cluster
+from devplugin.cluster import objects
+from devplugin.cluster.writes import NODES
+from devplugin.daemon.admissions import Admissions
+from devplugin.daemon.metrics import Counts
+from devplugin.daemon.node import Node
+from devplugin.daemon.publishing.lulls import Lulls
+from devplugin.daemon.publishing.publisher import Part, Publisher
+from devplugin.daemon.publishing.report import Report
+from devplugin.daemon.publishing.topology_manager import ManagerSource
+from devplugin.host.turn import taking_turn
+
+_POLL_SECONDS = 0.05
+_PODS_SECONDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Publish:
+    report: bool = False
+    kubelet_config: Path | None = None
+    policy: str | None = None
+    scope: str | None = None
+
+    @property
+    def anything(self) -> bool:
+        return self.report
+
+
+class Publishing:
+    def __init__(
+        self,
+        wanted: Publish,
+        api: cluster.Api,
+        node: Node,
+        admissions: Admissions,
+        pods: cluster.Pods,
+        lulls: Lulls,
+        counts: Counts,
+        kubelet_dir: Path,
+        state_dir: Path,
+    ) -> None:
+        self._node, self._pods, self._state_dir = node, pods, state_dir
+        self._blank = node.snapshot
+        mirror = objects.Mirrored(api, NODES, api.node_name, objects.Node)
+        managers = ManagerSource(kubelet_dir, wanted.kubelet_config, wanted.policy, wanted.scope)
+        self._watches = [mirror.watch.run]
+        parts: list[Part] = []
+        if wanted.report:
+            parts.append(Report(mirror, node, admissions, pods, managers))
+        self._publishers = [Publisher(part, api, lulls, counts.writes) for part in parts]
+
+    def warnings(self) -> list[str]:
+        return [each.warning for each in self._publishers if each.warning]
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as watches:
+            for watch in self._watches:
+                watches.create_task(watch())
+            await self._until_known()
+            with taking_turn(self._state_dir / "publishers") as is_ours:
+                await asyncio.gather(*(each.run(is_ours) for each in self._publishers))
+
+    async def _until_known(self) -> None:
+        """Or each restart would publish an empty machine, and then holders without their UIDs."""
+        deadline = time.monotonic() + _PODS_SECONDS
+        while True:
+            has_pods = self._pods.watching or time.monotonic() > deadline
+            if has_pods and self._node.snapshot is not self._blank:
+                return
+            await asyncio.sleep(_POLL_SECONDS)

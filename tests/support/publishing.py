@@ -1,0 +1,64 @@
+"""A daemon that publishes, at a hundred times its usual pace."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from devplugin.daemon.publishing import Publish, lulls, publisher, wiring
+from devplugin.simulator.apiserver import NODES
+from tests.support.daemon import bench
+from tests.support.plugin import eventually
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    monkeypatch.setattr(publisher, "_TICK_SECONDS", 0.005)
+    monkeypatch.setattr(publisher, "_PAUSE_SECONDS", 0.03)
+    monkeypatch.setattr(lulls, "_QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(wiring, "_POLL_SECONDS", 0.002)
+
+
+@contextlib.asynccontextmanager
+async def cluster(machine="hgx-h100", labels=(), **settings):
+    async with bench(machine, **settings) as n:
+        n.api.label_node(dict(labels))
+        configure_kubelet(n, "none")
+        yield n
+
+
+@contextlib.asynccontextmanager
+async def publishing(n, hardware=None, **wanted):
+    async with n.serving(hardware, publish=Publish(**wanted)):
+        await n.offered()
+        yield
+
+
+def configure_kubelet(n, policy):
+    (n.root / "kubelet.yaml").write_text(
+        f"kind: KubeletConfiguration\ntopologyManagerPolicy: {policy}\n"
+    )
+
+
+def metadata(n, key):
+    return n.api.objects[NODES]["metadata"].get(key, {})
+
+
+async def warnings(n):
+    return json.loads(await n.command("status", "-o", "json"))["warnings"]
+
+
+async def rounds(count=10):
+    """Waits until the publishers have had this many more chances to write."""
+    left, wait = count, lulls.Lulls.wait
+
+    async def counted(self):
+        nonlocal left
+        await wait(self)
+        left -= 1
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lulls.Lulls, "wait", counted)
+        await eventually(lambda: left <= 0)
+    await asyncio.sleep(0)
