@@ -38,7 +38,7 @@ class Subject:
             holds=held.get(container.name, {}),
             reusable={r: ids - kept.get(r, frozenset()) for r, ids in passed_on.items()},
             siblings=kept,
-            pod_wants=_peak(spec),
+            pod_wants=peak(spec),
             pod=spec.name,
             spec=spec,
             container=container,
@@ -65,7 +65,7 @@ def merged(grants: Iterable[Grants]) -> dict[str, frozenset[str]]:
     return union
 
 
-def _peak(spec: PodSpec) -> Mapping[str, int]:
+def peak(spec: PodSpec) -> Mapping[str, int]:
     if len(spec.containers) == 1:
         return spec.containers[0].wants
     running: Counter[str] = Counter()

@@ -8,6 +8,7 @@ import msgspec
 
 from devplugin.model import Container, PodName, PodSpec, Role
 
+_HOSTNAME = "kubernetes.io/hostname"
 _QUANTITY = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE]([+-]?\d{1,2})|([a-zA-Z]*))")
 _SCALES: dict[str, Fraction | int] = {
     **{suffix: Fraction(1000) ** n for n, suffix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
@@ -17,6 +18,7 @@ _SCALES: dict[str, Fraction | int] = {
 
 class _Annotations(msgspec.Struct):
     strategy: str | None = msgspec.field(name="devplugin/strategy", default=None)
+    require: str = msgspec.field(name="devplugin/require", default="")
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -53,8 +55,35 @@ class _Container(msgspec.Struct, rename="camel"):
         )
 
 
+class _Requirement(msgspec.Struct):
+    key: str = ""
+    operator: str = ""
+    values: list[str] | None = None
+
+
+class _Term(msgspec.Struct, rename="camel"):
+    match_expressions: list[_Requirement] | None = None
+    match_fields: list[_Requirement] | None = None
+
+
+class _Terms(msgspec.Struct, rename="camel"):
+    node_selector_terms: list[_Term] | None = None
+
+
+class _NodeAffinity(msgspec.Struct):
+    required: _Terms | None = msgspec.field(
+        name="requiredDuringSchedulingIgnoredDuringExecution", default=None
+    )
+
+
+class _Affinity(msgspec.Struct, rename="camel"):
+    node_affinity: _NodeAffinity | None = None
+
+
 class _Spec(msgspec.Struct, rename="camel"):
     node_name: str = ""
+    node_selector: dict[str, str] | None = None
+    affinity: _Affinity | None = None
     init_containers: list[_Container] | None = None
     containers: list[_Container] | None = None
 
@@ -69,6 +98,23 @@ class Pod(msgspec.Struct):
     spec: _Spec = msgspec.field(default_factory=_Spec)
     status: _Status = msgspec.field(default_factory=_Status)
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its spec leaves it one node at most."""
+        spec = self.spec
+        if spec.node_name or _HOSTNAME in (spec.node_selector or ()):
+            return True
+        required = (
+            spec.affinity and spec.affinity.node_affinity and spec.affinity.node_affinity.required
+        )
+        terms = (required.node_selector_terms if required else None) or []
+        return len(terms) == 1 and any(
+            each.key in (_HOSTNAME, "metadata.name")
+            and each.operator == "In"
+            and len(each.values or ()) == 1
+            for each in (*(terms[0].match_expressions or ()), *(terms[0].match_fields or ()))
+        )
+
     def to_model(self) -> PodSpec:
         metadata, status = self.metadata, self.status
         first = [
@@ -82,6 +128,7 @@ class Pod(msgspec.Struct):
             awaiting_admission=status.phase == "Pending" and status.start_time is None,
             finished=status.phase in ("Succeeded", "Failed"),
             strategy=metadata.annotations.strategy if metadata.annotations else None,
+            require=metadata.annotations.require if metadata.annotations else "",
         )
 
 

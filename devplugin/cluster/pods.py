@@ -23,6 +23,11 @@ _CONCURRENT_GETS = 8
 _FETCHED_LIFE_SECONDS = 60.0
 
 
+async def get_pod(api: Api, name: PodName, seconds: float) -> Pod:
+    path = "/api/v1/namespaces/{}/pods/{}".format(*(quote(part, safe="") for part in name))
+    return decode(await api.get(path, {}, seconds), type=Pod)
+
+
 @dataclass(eq=False)
 class _Fetch:
     missing: set[PodName]
@@ -100,9 +105,8 @@ class Pods:
                 fetch.settle(name)
 
     async def _get(self, name: PodName, seconds: float) -> PodSpec | None:
-        path = "/api/v1/namespaces/{}/pods/{}".format(*(quote(part, safe="") for part in name))
         try:
-            pod = decode(await self._api.get(path, {}, seconds), type=Pod)
+            pod = await get_pod(self._api, name, seconds)
         except (ApiError, DecodeError) as error:
             log.debug("No spec for %s: %s", name, error)  # a static pod has none yet
             return None

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LIST_SECONDS = 30.0
+_PAGE_SIZE = 500
 _WATCH_SECONDS = 120  # the server then ends it, so a longer silence is a dead connection
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 15.0
@@ -24,6 +25,7 @@ _LONGEST_PAUSE_SECONDS = 15.0
 
 class _Version(msgspec.Struct, rename="camel"):
     resource_version: str = ""
+    rest: str = msgspec.field(name="continue", default="")
 
 
 class _Versioned(msgspec.Struct):
@@ -57,6 +59,7 @@ class Watch(Generic[T]):
         store: Store[T],
         *,
         what: str,
+        paged: bool = False,
     ) -> None:
         self.live = False
         """Whether a watch is open. While none is, the store may be out of date."""
@@ -65,6 +68,12 @@ class Watch(Generic[T]):
         self._api, self._path, self._query, self._what = api, path, query, what
         self._decode, self._store = msgspec.json.Decoder(shape).decode, store
         self._trouble: str | None = None
+        self._paged = paged
+
+    @property
+    def current(self) -> bool:
+        """Like `live`, but it stays true while one watch gives way to the next."""
+        return self._trouble == ""
 
     async def run(self) -> None:
         """Until cancelled, whatever the API server does."""
@@ -72,7 +81,7 @@ class Watch(Generic[T]):
         while True:
             started = time.monotonic()
             try:
-                version = await self._watch(version or await self._list())
+                version = await self._watch(version or await self.list_once())
             except (ApiError, msgspec.DecodeError) as error:
                 version = None
                 self._report(error)
@@ -84,11 +93,20 @@ class Watch(Generic[T]):
             await asyncio.sleep(pause * random.uniform(0.5, 1))  # all nodes lost it at once
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    async def _list(self) -> str:
-        # Version 0 is served from the API server's cache; any other may scan all of etcd.
-        query = {**self._query, "resourceVersion": "0"}
-        listed = decode(await self._api.get(self._path, query, _LIST_SECONDS), type=_List)
-        self._store.replace([self._decode(item) for item in listed.items or ()])
+    async def list_once(self) -> str:
+        """Fills the store, and returns the version to watch from. Raises ApiError."""
+        # Version 0 is served from the API server's cache, but in one piece. Any other may scan all
+        # of etcd, which a node must not cause.
+        page = {"limit": str(_PAGE_SIZE)} if self._paged else {"resourceVersion": "0"}
+        objects: list[T] = []
+        while True:
+            answer = await self._api.get(self._path, {**self._query, **page}, _LIST_SECONDS)
+            listed = decode(answer, type=_List)
+            objects += map(self._decode, listed.items or ())
+            if not listed.metadata.rest:
+                break
+            page = {**page, "continue": listed.metadata.rest}
+        self._store.replace(objects)
         self.tried.set()
         return listed.metadata.resource_version
 

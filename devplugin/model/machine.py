@@ -94,7 +94,7 @@ class Machine:
         islands = components([gpu.id for gpu in self.gpus], lambda a, b: self.nvlinks(a, b) > 0)
         nodes: dict[Hashable, set[str]] = {}
         for device in self.devices.values():
-            if (domain := self._numa_domain(device)) is not None:
+            if (domain := self.numa_domain(device)) is not None:
                 nodes.setdefault(domain, set()).add(device.id)
         return (
             AffinityLevel(name=PCIE_SWITCH, groups=tuple(g for g in switches if len(g) > 1)),
@@ -102,7 +102,8 @@ class Machine:
             AffinityLevel(name=NUMA_NODE, groups=tuple(map(frozenset, nodes.values()))),
         )
 
-    def _numa_domain(self, device: Device) -> Hashable:
+    def numa_domain(self, device: Device) -> Hashable:
+        """Equal for devices that share a NUMA node; None if nothing tells which it is."""
         if isinstance(device, Gpu):
             return numa_domain(device)
         if device.numa_node is not None:

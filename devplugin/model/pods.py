@@ -49,6 +49,8 @@ class PodSpec:
     """Succeeded or Failed."""
     strategy: str | None = None
     """The annotation `devplugin/strategy`."""
+    require: str = ""
+    """The annotation `devplugin/require`."""
     wants_devices: bool = field(init=False)
 
     def __post_init__(self) -> None:

@@ -33,9 +33,7 @@ def container_asks(question: Question, offers: Offers) -> Asks:
         elif held := subject.holds.get(resource):
             asks[resource] = Ask(len(held), held, held)
         elif units := subject.wants.get(resource):
-            asks[resource] = _foreseen(
-                question, offer, units, subject.reusable.get(resource, _NONE)
-            )
+            asks[resource] = foreseen(question, offer, units, subject.reusable.get(resource, _NONE))
         if offer.mode is Mode.MEMORY and resource in asks:
             asks[resource] = _leaving_room(asks[resource], offer, subject)
     return _on_offer(asks, offers, question.barred)
@@ -64,7 +62,7 @@ def pod_asks(question: Question, offers: Offers, container: Asks) -> Asks:
             if resource == question.resource:
                 ids = own.ids
             else:
-                ids = own.ids | _foreseen(question, offer, units, must).ids
+                ids = own.ids | foreseen(question, offer, units, must).ids
             asks[resource] = Ask(max(units, len(must)), ids | must, must)
     return _on_offer(asks, offers, question.barred)
 
@@ -78,7 +76,7 @@ def narrowed(asks: Asks, plan: Mapping[str, Iterable[str]]) -> Asks:
     return within
 
 
-def _foreseen(question: Question, offer: Offer, units: int, reused: frozenset[str]) -> Ask:
+def foreseen(question: Question, offer: Offer, units: int, reused: frozenset[str]) -> Ask:
     """As the kubelet chooses: reused devices first, then those on the hinted NUMA nodes."""
     if len(reused) >= units:
         return Ask(units, reused, _NONE)

@@ -1,0 +1,153 @@
+"""What `nodes -o json` prints. These shapes are public: fields may be added, never changed."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from devplugin.cluster.manifests import quantity
+from devplugin.model import NoFit, Role
+from devplugin.model.quality import Quality
+from devplugin.offers import Mode, Offers
+from devplugin.planner.outcome import shortfall
+from devplugin.scheduler.fleet import NO_REPORT, Fleet, Node
+from devplugin.scheduler.ranking import scores, verdict
+from devplugin.scheduler.verdict import Fit, State, Unknown, Verdict, Wish, judge
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stock:
+    free: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    fits: bool | None
+    """None if it cannot be told."""
+    reason: str | None = None
+    """Why not."""
+    score: int
+    quality: Quality | None = None
+    shortfall: Sequence[str] = ()
+    """How it would be worse than on that node when idle."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSummary:
+    name: str
+    labels: Mapping[str, str]
+    """Those that the tree is ordered by."""
+    problem: str | None
+    """Why nothing is known of its devices."""
+    resources: Mapping[str, Stock]
+    largest_whole_group: int | None
+    """The most GPUs that, with their share of NICs, it would place as well as when idle."""
+    answer: Answer | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    version: int = 1
+    label_keys: Sequence[str]
+    nodes: Sequence[NodeSummary]
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    wish_for: Callable[[Offers], Wish]
+    required: frozenset[str]
+
+
+def counted(gpus: int, nics: int, offers: Offers, strategy: str | None = None) -> Wish:
+    """So many of the node's first GPU resource, and of its first NIC resource."""
+    gpu = next(iter(offers.gpu_resources), "nvidia.com/gpu")
+    nic = next(iter(offers.nic_resources), "rdma/hca")
+    wants = tuple(sorted((resource, n) for resource, n in ((gpu, gpus), (nic, nics)) if n))
+    return Wish(((Role.APP, wants),), strategy)
+
+
+def survey(fleet: Fleet, keys: Sequence[str], inquiry: Inquiry | None) -> Survey:
+    now = time.time()
+    nodes = {
+        name: member.node
+        for name, member in sorted(fleet.members.items())
+        if member.node and (member.reading != NO_REPORT or _has_devices(member.node))
+    }
+    states = {name: fleet.state(name, now) for name in nodes}
+    found = (
+        {name: _verdict(nodes[name], states[name], inquiry) for name in nodes} if inquiry else {}
+    )
+    scored = scores(found)
+    summaries = [
+        NodeSummary(
+            name=name,
+            labels={k: v for k, v in nodes[name].metadata.labels.items() if k in keys},
+            problem=state.reason if isinstance(state, Unknown) else None,
+            resources={} if isinstance(state, Unknown) else _stocks(state),
+            largest_whole_group=None if isinstance(state, Unknown) else _largest_group(state),
+            answer=_answer(found[name], scored[name], state, inquiry) if inquiry else None,
+        )
+        for name, state in states.items()
+    ]
+    return Survey(
+        label_keys=[k for k in keys if any(k in n.labels for n in summaries)], nodes=summaries
+    )
+
+
+def _has_devices(node: Node) -> bool:
+    return any(
+        resource.startswith(("nvidia.com/", "rdma/")) and quantity(count)
+        for resource, count in node.status.allocatable.items()
+    )
+
+
+def _stocks(state: State) -> dict[str, Stock]:
+    return {
+        resource: Stock(free=sum(units), total=len(offer.entries))
+        for (resource, offer), units in zip(
+            state.shape.offers.resources.items(), state.free, strict=True
+        )
+    }
+
+
+def _largest_group(state: State) -> int | None:
+    offers = state.shape.offers
+    gpus, nics = (
+        offers.resources.get(next(iter(of), ""))
+        for of in (offers.gpu_resources, offers.nic_resources)
+    )
+    if gpus is None or gpus.mode is Mode.MEMORY:
+        return None
+    ratio = len(nics.members) / len(gpus.members) if nics else 0
+    for size in range(min(sum(state.free[0]), len(gpus.candidates)), 0, -1):
+        wish = counted(size, min(size, int(size * ratio + 0.5)), offers)
+        if isinstance(found := judge(state, wish), Unknown):
+            return None
+        if isinstance(found, Fit) and not _shortfall(found, state, wish):
+            return size
+    return 0
+
+
+def _shortfall(fit: Fit, state: State, wish: Wish) -> list[str]:
+    idle = judge(State.of(state.shape), wish)
+    return shortfall(fit.quality, idle.quality) if isinstance(idle, Fit) else []
+
+
+def _verdict(node: Node, state: State | Unknown, inquiry: Inquiry) -> Verdict:
+    if isinstance(state, Unknown):
+        return state
+    wish = inquiry.wish_for(state.shape.offers)
+    for resource in sorted(wish.resources.difference(state.shape.offers.advertised)):
+        if not quantity(node.status.allocatable.get(resource, "0")):
+            return NoFit(reason=f"it has no {resource}")
+    return verdict(state, wish, inquiry.required)
+
+
+def _answer(found: Verdict, score: int, state: State | Unknown, inquiry: Inquiry) -> Answer:
+    if not isinstance(found, Fit):
+        return Answer(
+            fits=False if isinstance(found, NoFit) else None, reason=found.reason, score=score
+        )
+    assert isinstance(state, State)
+    worse = _shortfall(found, state, inquiry.wish_for(state.shape.offers))
+    return Answer(fits=True, score=score, quality=found.quality, shortfall=worse)

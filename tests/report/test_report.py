@@ -1,0 +1,86 @@
+import json
+import random
+
+import pytest
+
+from devplugin import report
+from devplugin.formats.builtin import MACHINES
+from devplugin.model import Container, InputError, NoFit, Role
+from devplugin.planner.forecast import forecast
+from devplugin.scheduler.verdict import Fit, State, Wish, judge
+from tests.support.cluster import Plugin, busy
+from tests.support.plugin import GPU, NIC, pod
+
+CONFIGS = (
+    "version: 1",
+    "{strategy: affinity, affinityLevels: [{name: odd, groups: [[GPU1, GPU3, mlx5_0]]}]}",
+    "{strategy: Mine, strategies: {Mine: {sorters: [fastest, index], binder: first-fit}}}",
+    "{gpus: {timeSlicing: {replicas: 3}}, nics: {pools: {mode: shared, shares: 2}}}",
+    "nics: {pools: {mode: pool, shares: 2, include: {name: mlx5_3}}}",
+)
+
+
+def state_of(text):
+    reading = report.read(text)
+    state = State.of(reading.shape, reading.unhealthy)
+    for units in reading.held.values():
+        state = state.less(units)
+    return state
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_the_scheduler_foresees_the_very_devices_that_the_node_would_give(config):
+    rng, fitted = random.Random(config), 0
+    for machine in MACHINES:
+        plugin = Plugin(machine, config, rng.choice(["none", "restricted"]), sick=("GPU2",))
+        for number in range(5):
+            containers = [
+                Container(name=str(n), role=role, wants={GPU: rng.randint(1, 2), NIC: 1})
+                for n, role in enumerate(rng.choice([[Role.APP], [Role.INIT, Role.APP, Role.APP]]))
+            ]
+            spec = pod(f"p{number}", *containers)
+            foreseen = judge(state_of(plugin.report()), Wish.of(spec))
+            offers, _, strategies = plugin.parts
+            held = forecast(spec, offers, strategies, plugin.manager, plugin.free)
+            if isinstance(held, NoFit):
+                assert foreseen == held
+                continue
+            plugin.held[spec.uid] = {
+                r: {i for grants in held.values() for i in grants[r]} for r in offers.resources
+            }
+            assert foreseen.after == state_of(plugin.report())
+            fitted += 1
+    assert fitted >= 10
+
+
+def test_equal_nodes_share_one_shape_and_a_report_is_small():
+    one, other = busy(0).report(), Plugin(sick=("GPU3",)).report()
+    assert report.read(one).shape is report.read(other).shape
+    assert len(one) < 1024
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+def test_a_damaged_report_is_refused_or_can_be_judged():
+    rng, refused = random.Random(1), 0
+    texts = [busy(0, machine="gb200", config=config).report() for config in CONFIGS]
+    wish = Wish.of(pod("p", Container(name="main", wants={GPU: 2, NIC: 1})))
+    for _ in range(600):
+        data = json.loads(rng.choice(texts))
+        parent, key = rng.choice(list(places(data)))
+        parent[key] = rng.choice(
+            [0, 1, 5, 999_999, -1, None, "", "pool", NIC, [], [0], [[0, 1]], {}]
+        )
+        try:
+            state = state_of(json.dumps(data))
+        except InputError:
+            refused += 1
+        else:
+            verdict = judge(state, wish)
+            assert isinstance(verdict, Fit) or verdict.reason
+    assert 300 < refused < 600
