@@ -52,13 +52,19 @@ def nodes(roots: Roots) -> frozenset[str]:
 
 
 def gpus_on_bus(roots: Roots) -> bool:
-    """Whether NVML should have GPUs to list. One that is set aside for a guest does not count."""
-    return any(
-        attribute(function / "vendor") == "0x10de"
+    """Whether NVML should have GPUs to list."""
+    return bool(gpu_addresses(roots))
+
+
+def gpu_addresses(roots: Roots) -> list[str]:
+    """A GPU that is set aside for a guest does not count."""
+    return [
+        function.name
+        for function in entries(roots.sysfs / "bus/pci/devices")
+        if attribute(function / "vendor") == "0x10de"
         and attribute(function / "class").startswith("0x03")
         and "vfio" not in (target(function / "driver") or Path()).name
-        for function in entries(roots.sysfs / "bus/pci/devices")
-    )
+    ]
 
 
 def find_library(root: Path) -> Path | None:

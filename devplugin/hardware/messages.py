@@ -126,6 +126,18 @@ class VerbsDevices(Message, frozen=True):
     """Why each of the others did not."""
 
 
+class CudaStart(Message, frozen=True):
+    """How a trial of CUDA went. `library` is None if none could be loaded."""
+
+    library: str | None = None
+    error: str | None = None
+    code: int | None = None
+    gpus: tuple[str, ...] = ()
+    """The IDs of those that it lists."""
+    no_peer_access: tuple[tuple[str, str], ...] = ()
+    dma_buf: bool = False
+
+
 Request = FindPeers | ScanVerbs
 Report = (
     Unavailable
@@ -138,6 +150,7 @@ Report = (
     | Outdated
     | XidEvent
     | EventsFail
+    | CudaStart
 )
 
 

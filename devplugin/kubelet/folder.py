@@ -43,6 +43,10 @@ class Folder:
         prefix = socket.name.rpartition("-")[0]
         return {name for name in self._names() if name.startswith(prefix)} - {socket.name}
 
+    def listening(self) -> set[str]:
+        """The names of the live sockets, whoever's they are. Raises OSError."""
+        return {path.name for path in self.path.iterdir() if path.is_socket() and not is_dead(path)}
+
     def kubelet(self) -> tuple[int, int] | None:
         """What tells one run of the kubelet from the next, or None while it has no socket."""
         try:

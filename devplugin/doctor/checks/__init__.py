@@ -1,0 +1,1 @@
+"""Pure functions from facts to findings. `doctor.table` lists them."""
