@@ -19,8 +19,9 @@
 #   GUEST_OUT      host folder that receives $OUT (default: discarded)
 #   GUEST_CACHE    where the kernel is unpacked (devplugin/guest in the user's cache)
 #   GUEST_ID       last byte of the addresses, 1-99 (1)
-#   GUEST_LINK     listen:PATH or connect:PATH: cable net0 to a second guest's
-#                  net0 through a Unix socket; start the listener first
+#   GUEST_LINK     listen:PATH or connect:PATH: cable net0 and net1 to a second
+#                  guest's, through the Unix sockets PATH.0 and PATH.1; start
+#                  the listener first
 #   GUEST_QEMU     extra QEMU arguments
 #
 # Needs Debian 12 on x86-64, with the packages in packages.txt and current apt lists.
@@ -120,8 +121,8 @@ for node in 0 1; do
     for port in 0 1; do
         n=$((2 * node + port))
         case $n:${GUEST_LINK:-} in
-            0:listen:*) net="stream,server=on,addr.type=unix,addr.path=${GUEST_LINK#*:}" ;;
-            0:connect:*) net="stream,server=off,addr.type=unix,addr.path=${GUEST_LINK#*:}" ;;
+            [01]:listen:*) net="stream,server=on,addr.type=unix,addr.path=${GUEST_LINK#*:}.$n" ;;
+            [01]:connect:*) net="stream,server=off,addr.type=unix,addr.path=${GUEST_LINK#*:}.$n" ;;
             *) net="hubport,hubid=$n" ;;
         esac
         args+=(

@@ -1,0 +1,111 @@
+"""Which devices are ours to load: those granted to this pod, or else those that no pod holds."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from devplugin.admission.conflicts import holders
+from devplugin.admission.ledger import Claim, Ledger, SavedLedger
+from devplugin.hardware.rdma import node_exists
+from devplugin.host.files import read_text
+from devplugin.model import InputError, Listing, Machine, Nic
+from devplugin.probe.results import Obstacle
+
+_LIST_SECONDS = 10
+_ANYWAY = "give --include-held to measure anyway"
+
+
+def granted(machine: Machine, env: Mapping[str, str], dev: Path, kubelet: bool) -> set[str] | None:
+    """The IDs of this pod's own devices. None on a host, and in a pod that has none."""
+    visible = env.get("NVIDIA_VISIBLE_DEVICES", "")
+    nics = {
+        n.id for n in machine.nics if n.name in env.get("DEVPLUGIN_RDMA_DEVICES", "").split(",")
+    }
+    gpus = {gpu.id for gpu in machine.gpus if gpu.id in visible.split(",")}
+    # A privileged container has the host's nodes, /dev/kmsg among them. Any other has its grant.
+    confined = "KUBERNETES_SERVICE_HOST" in env and not os.access(dev / "kmsg", os.F_OK)
+    if confined and (nics or gpus or not kubelet):
+        nics = nics or {n.id for n in machine.nics if n.uverbs and node_exists(dev, n.uverbs)}
+        if visible != "all":
+            gpus = gpus or {gpu.id for gpu in machine.gpus}
+    return nics | gpus or None
+
+
+def has_kubelet(kubelet_dir: Path) -> bool:
+    try:
+        return (kubelet_dir / "pod-resources/kubelet.sock").exists()
+    except OSError:  # it is there, but not for this user
+        return True
+
+
+async def held(machine: Machine, kubelet_dir: Path, state_dir: Path) -> dict[str, Obstacle]:
+    from devplugin.kubelet.podresources import PodResources, Unavailable  # gRPC is slow to import
+
+    async with contextlib.AsyncExitStack() as stack:
+        pod_resources = PodResources(kubelet_dir)
+        stack.push_async_callback(pod_resources.close)
+        try:
+            listing = await pod_resources.list(_LIST_SECONDS)
+        except Unavailable as error:
+            raise InputError(
+                f"{kubelet_dir}: the kubelet does not say which devices pods hold ({error.cause}); "
+                f"run as root, correct --kubelet-dir, or {_ANYWAY}"
+            ) from None
+    cure = f"Wait for the pod to end, or {_ANYWAY}."
+    return {
+        device: Obstacle(f"held by {claim.pod} as {claim.resource}", cure, skipped=True)
+        for device, claim in holders_of(listing, machine, state_dir).items()
+    }
+
+
+def _claims(listing: Listing, state_dir: Path) -> Iterator[Claim]:
+    """The plugin's record adds init containers' devices, and the NICs that came along."""
+    ledger = Ledger()
+    with contextlib.suppress(InputError, msgspec.DecodeError):
+        ledger = Ledger(msgspec.json.decode(read_text(state_dir / "grants.json"), type=SavedLedger))
+    ledger.update(listing, {})
+    return ledger.claims(
+        (resource, each, pod)
+        for pod, containers in listing.items()
+        for grants in containers.values()
+        for resource, ids in grants.items()
+        for each in ids
+    )
+
+
+def holders_of(listing: Listing, machine: Machine, state_dir: Path) -> dict[str, Claim]:
+    """One for each held device, by its ID."""
+    claims = list(_claims(listing, state_dir))
+    found = {device: theirs[0] for device, theirs in holders(claims, machine).items()}
+    for claim in claims:
+        if claim.candidate not in machine.owners and not claim.companions:
+            found = dict.fromkeys(_may_stand_for(claim, machine), claim) | found
+    return found
+
+
+def _may_stand_for(claim: Claim, machine: Machine) -> Iterable[str]:
+    """For an ID that is no device's: a pool's, or another plugin's own spelling."""
+    if claim.resource.startswith("nvidia.com/") and re.search("gpu|mig", claim.resource):
+        named = [gpu.id for gpu in machine.gpus if claim.id.startswith(gpu.id)]
+        return named or [gpu.id for gpu in machine.gpus]
+    if claim.id.isdecimal():
+        return [nic.id for nic in machine.nics]
+    return [device.id] if (device := machine.find(claim.candidate)) else []
+
+
+def lock(nic: Nic, sysfs: Path, stack: contextlib.ExitStack) -> Obstacle | None:
+    """Keeps two probes on one host off one NIC. Locking its folder in sysfs writes nothing."""
+    try:
+        descriptor = os.open(sysfs / "class/infiniband" / nic.name, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return Obstacle("another probe is using it", "Wait for that one to end.", skipped=True)
+    except OSError:
+        pass  # it has gone, which the measurement will report
+    return None
