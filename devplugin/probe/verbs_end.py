@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from pyverbs.addr import GID, AHAttr, GlobalRoute
-from pyverbs.cq import CQ, wc_status_to_str
+from pyverbs.cq import CQ, cqe_status_to_str
 from pyverbs.device import Context
 from pyverbs.mr import MR, DmaBufMR
 from pyverbs.pd import PD
@@ -151,5 +151,5 @@ class End:
         for each in finished:
             if each.status:
                 cure = "Check the path between the two ports: cables, routes, MTU and partitions."
-                raise Blocked(Obstacle(f"a write failed: {wc_status_to_str(each.status)}", cure))
+                raise Blocked(Obstacle(f"a write failed: {cqe_status_to_str(each.status)}", cure))
         return finished
