@@ -16,6 +16,7 @@ from devplugin.probe.results import Blocked, Limit, Obstacle, Result, Test
 from devplugin.probe.verdicts import blocked
 
 _SLOWEST_NVLINK_GBPS = 160  # one link of the first generation, one way
+_ALONE = Obstacle("NVLink joins it to no other GPU that is measured", skipped=True)
 
 
 async def loopback(meter: Meter, port: NicPort, seconds: float) -> Result:
@@ -65,6 +66,9 @@ class GpuTests:
         return None
 
     async def nvlink(self) -> AsyncIterator[Result]:
+        for gpu in self._gpus:
+            if not any(self._machine.nvlinks(gpu.id, other.id) for other in self._gpus):
+                yield blocked(Result(test=Test.NVLINK, subject=(gpu.name,)), _ALONE)
         measured = [
             (await self._copy(source, target), links)
             for source, target in itertools.permutations(self._gpus, 2)

@@ -67,8 +67,10 @@ class Meter:
             yield
         finally:
             if self._child:
-                with contextlib.suppress(Blocked):
+                try:
                     await self.ask(Close())
+                except Blocked:
+                    await self.aclose()
 
     async def aclose(self) -> None:
         child, self._child = self._child, None

@@ -8,6 +8,7 @@ from devplugin.model import Device
 from devplugin.probe.results import Limit
 
 _PAYLOAD = 0.85  # what packet headers and flow control leave
+_EMULATED = (2.5, 1), (16, 32)  # what QEMU's ports claim, whatever the real slot is
 
 
 def limit(device: Device, sysfs: Path) -> Limit | None:
@@ -16,8 +17,7 @@ def limit(device: Device, sysfs: Path) -> Limit | None:
         return None
     bridge = device.pci_bridges[-1] if device.pci_bridges else None
     slot = _built_for(sysfs, bridge)
-    # QEMU's ports claim one lane at 2.5 GT/s, which would let any figure pass.
-    if slot is None or slot == (2.5, 1):
+    if slot is None or slot in _EMULATED:
         slot = own
     gts, lanes = min(own[0], slot[0]), min(own[1], slot[1])
     encoding = 0.8 if gts < 8 else 128 / 130

@@ -119,6 +119,9 @@ class Run:
         names = {*(gpu.name for gpu in gpus), *(port.name for port in ports)}
         for result in options.standards.vanished(names, options.tests):
             self._record(result)
+        if Test.NVLINK in options.tests:
+            for result in options.standards.unlinked(self._machine):
+                self._record(result)
         if not gpus and (test := self._gpu_test) and gpus_on_bus(options.roots):
             cure = "Give --driver-root, or run `devplugin doctor`."
             self._record(blocked(Result(test=test), Obstacle("NVML lists none of the GPUs", cure)))

@@ -58,7 +58,7 @@ async def held(machine: Machine, kubelet_dir: Path, state_dir: Path) -> dict[str
             ) from None
     cure = f"Wait for the pod to end, or {_ANYWAY}."
     return {
-        device: Obstacle(f"held by {claim.pod} as {claim.resource}", cure, skipped=True)
+        device: Obstacle(f"held by {claim.pod} as {claim.resource[:200]}", cure, skipped=True)
         for device, claim in holders_of(listing, machine, state_dir).items()
     }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from devplugin.model import InputError
+from devplugin.model import InputError, Machine
 from devplugin.probe.results import Obstacle, Report, Result, Status, Test
 
 # A few microseconds vary from run to run with the CPU's clock and sleep states.
@@ -63,6 +63,18 @@ class Standards:
         for name in sorted(gone):
             obstacle = Obstacle("in the baseline, but not on this node", "Run `devplugin doctor`.")
             yield blocked(Result(test=gone[name], subject=(name,)), obstacle)
+
+    def unlinked(self, machine: Machine) -> Iterator[Result]:
+        """Likewise for two GPUs that NVLink no longer joins."""
+        ids = {gpu.name: gpu.id for gpu in machine.gpus}
+        for each in self.baseline:
+            match each.test, each.subject:
+                case Test.NVLINK, (a, b) if {a, b} <= ids.keys():
+                    if not machine.nvlinks(ids[a], ids[b]):
+                        obstacle = Obstacle(
+                            "joined in the baseline, but not now", _CURES[each.test]
+                        )
+                        yield blocked(Result(test=each.test, subject=each.subject), obstacle)
 
     def _shortfalls(self, result: Result, gbps: float) -> Iterator[str]:
         if (limit := result.limit) and gbps < self.of_limit * limit.gbps:

@@ -52,6 +52,7 @@ def test_two_guests_measure_each_cabled_rail_both_ways_and_name_the_broken_ones(
 def test_four_nics_write_in_loopback_from_host_memory_and_from_a_device_pointer():
     status, found = probe("--min-of-limit=0", "--driver-root", os.environ["STANDIN_DRIVER_ROOT"])
     pairs = zip(["GPU0", "GPU0", "GPU1", "GPU1"], NICS, strict=True)
+    assert {found.pop(("nvlink", gpu))["status"] for gpu in ("GPU0", "GPU1")} == {"skipped"}
     assert found.keys() == {*(("loopback", n) for n in NICS), *(("gpudirect", *p) for p in pairs)}
     assert all(map(measured, found.values()))
     assert {each["via"] for each in found.values() if each["test"] == "gpudirect"} == {"peermem"}

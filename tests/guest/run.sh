@@ -16,7 +16,7 @@ cases=(
 scratch=$(mktemp -d)
 cleanup() {
     for job in $(jobs -p); do kill -- "-$job" 2>/dev/null || true; done
-    wait
+    wait 2>/dev/null
     rm -rf "$scratch"
 }
 trap cleanup EXIT

@@ -129,6 +129,13 @@ def test_a_baseline_catches_latency_and_a_device_that_has_gone():
     assert not [*standards.vanished({"mlx5_0"}, [LOOPBACK]), *standards.vanished({}, [])]
 
 
+def test_a_baseline_catches_an_nvlink_that_has_gone():
+    copy = Result(test=results.Test.NVLINK, subject=("GPU0", "GPU1"), gbps=3000)
+    standards = Standards(baseline=(copy,))
+    assert not [*standards.unlinked(HGX)]
+    assert [each.status for each in standards.unlinked(Machine.build(HGX.gpus))] == ["fail"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
