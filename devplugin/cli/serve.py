@@ -55,6 +55,8 @@ def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple
 @flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
 @flag("--node-name", help="This node's name in the API server.")
 @flag("--publish-report", is_flag=True, help="Annotate the Node for `scheduler` and `nodes`.")
+@flag("--publish-labels", is_flag=True, help="Label the Node with its interconnect and NICs.")
+@flag("--publish-topology", is_flag=True, help="Keep the node's NodeResourceTopology.")
 @flag("--kubelet-config", type=PATH, help="If it is not `config.yaml` in `--kubelet-dir`.")
 @flag(
     "--topology-manager-policy",
@@ -85,6 +87,8 @@ def command(
     kubeconfig: Path | None,
     node_name: str | None,
     publish_report: bool,
+    publish_labels: bool,
+    publish_topology: bool,
     kubelet_config: Path | None,
     topology_manager_policy: str | None,
     topology_manager_scope: str | None,
@@ -109,6 +113,9 @@ def command(
         node_name=node_name,
         publish=Publish(
             report=publish_report,
+            labels=publish_labels,
+            topology=publish_topology,
+            sysfs=sysfs_root,
             kubelet_config=kubelet_config,
             policy=topology_manager_policy,
             scope=topology_manager_scope,

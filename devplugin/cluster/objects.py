@@ -1,4 +1,4 @@
-"""Single objects that we follow: this node, and the ConfigMap."""
+"""Single objects that we follow: this node, its topology, and the ConfigMap."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Metadata(msgspec.Struct, rename="camel"):
     resource_version: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    owner_references: list[dict[str, Any]] = []
     managed_fields: list[ManagedFields] = []
 
     def managers(self, *field: str) -> set[str]:
@@ -40,6 +41,12 @@ class Metadata(msgspec.Struct, rename="camel"):
 
 class Node(msgspec.Struct):
     metadata: Metadata
+
+
+class NodeResourceTopology(msgspec.Struct):
+    metadata: Metadata
+    attributes: Any = None
+    zones: Any = None
 
 
 class ConfigMap(msgspec.Struct):

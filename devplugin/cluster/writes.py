@@ -7,6 +7,7 @@ from devplugin.cluster.api import Api
 
 MANAGER = "devplugin"
 NODES = "/api/v1/nodes"
+TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 _SECONDS = 10
 
 

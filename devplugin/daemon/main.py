@@ -114,6 +114,7 @@ async def serve(options: Options) -> None:
                 counts,
                 options.kubelet_dir,
                 options.state_dir,
+                has_gpus,
             )
         warnings = publishing.warnings if publishing else tuple
         view = View(node, admissions.holdings, plugins, source, shadow, warnings)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$devplugin/kubelet/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"1\n\x18ListPodResourcesResponse\x12\x15\n\rpod_resources\x18\x01 \x03(\x0c\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t2W\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$devplugin/kubelet/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"1\n\x18ListPodResourcesResponse\x12\x15\n\rpod_resources\x18\x01 \x03(\x0c\"\x91\x01\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\x12\x0f\n\x07\x63pu_ids\x18\x04 \x03(\x03\x12#\n\x06memory\x18\x05 \x03(\x0b\x32\x13.v1.ContainerMemory\"\x7f\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12\x0f\n\x07\x63pu_ids\x18\x03 \x03(\x03\x12#\n\x06memory\x18\x04 \x03(\x0b\x32\x13.v1.ContainerMemory\"a\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"X\n\x0f\x43ontainerMemory\x12\x13\n\x0bmemory_type\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"+\n\x0cTopologyInfo\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.v1.NUMANode\"\x16\n\x08NUMANode\x12\n\n\x02ID\x18\x01 \x01(\x03\"\x1d\n\x1b\x41llocatableResourcesRequest\"{\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices\x12\x0f\n\x07\x63pu_ids\x18\x02 \x03(\x03\x12#\n\x06memory\x18\x03 \x03(\x0b\x32\x13.v1.ContainerMemory2\xb5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTPODRESOURCESREQUEST']._serialized_end=69
   _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=71
   _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=120
-  _globals['_PODRESOURCES']._serialized_start=122
-  _globals['_PODRESOURCES']._serialized_end=213
-  _globals['_CONTAINERRESOURCES']._serialized_start=215
-  _globals['_CONTAINERRESOURCES']._serialized_end=288
-  _globals['_CONTAINERDEVICES']._serialized_start=290
-  _globals['_CONTAINERDEVICES']._serialized_end=351
-  _globals['_PODRESOURCESLISTER']._serialized_start=353
-  _globals['_PODRESOURCESLISTER']._serialized_end=440
+  _globals['_PODRESOURCES']._serialized_start=123
+  _globals['_PODRESOURCES']._serialized_end=268
+  _globals['_CONTAINERRESOURCES']._serialized_start=270
+  _globals['_CONTAINERRESOURCES']._serialized_end=397
+  _globals['_CONTAINERDEVICES']._serialized_start=399
+  _globals['_CONTAINERDEVICES']._serialized_end=496
+  _globals['_CONTAINERMEMORY']._serialized_start=498
+  _globals['_CONTAINERMEMORY']._serialized_end=586
+  _globals['_TOPOLOGYINFO']._serialized_start=588
+  _globals['_TOPOLOGYINFO']._serialized_end=631
+  _globals['_NUMANODE']._serialized_start=633
+  _globals['_NUMANODE']._serialized_end=655
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=657
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=686
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=688
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=811
+  _globals['_PODRESOURCESLISTER']._serialized_start=814
+  _globals['_PODRESOURCESLISTER']._serialized_end=995
 # @@protoc_insertion_point(module_scope)

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from devplugin.cluster.writes import NODES, TOPOLOGIES
 from devplugin.kubelet.changes import Changes
 from devplugin.model import Container, PodName, PodSpec, Role
 from devplugin.simulator.patches import patched
 
 _Json = dict[str, Any]
 _PODS = "/api/v1/pods"
-NODES = "/api/v1/nodes"
-TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 _POD_PATH = re.compile(r"/api/v1/namespaces/([^/]+)/pods/([^/]+)")
 
 

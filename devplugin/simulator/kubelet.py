@@ -57,6 +57,8 @@ class Kubelet:
         """How many of the next List calls to refuse as over the rate limit; `math.inf` for all."""
         self.list_gone = False
         self.list_delay_seconds = 0.0
+        self.allocatable = pb.AllocatableResourcesResponse()
+        """Its CPUs and memory, and the devices of plugins that are not simulated."""
         self._rng = rng
         self._api = api
         self._pods: dict[PodName, tuple[PodSpec, dict[str, Allocation]]] = {}
@@ -76,7 +78,10 @@ class Kubelet:
             if path.is_socket():
                 path.unlink(missing_ok=True)
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
-        methods = {"List": grpc.unary_unary_rpc_method_handler(self._list)}
+        methods = {
+            "List": grpc.unary_unary_rpc_method_handler(self._list),
+            "GetAllocatableResources": grpc.unary_unary_rpc_method_handler(self._allocatable),
+        }
         lister = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
         for name, handler in ("pod-resources", lister), ("device-plugins", self.registry.handler()):
             (self.root / name).mkdir(parents=True, exist_ok=True)
@@ -179,6 +184,16 @@ class Kubelet:
 
     def _healthy(self, resource: str) -> list[str]:
         return [device.id for device in self.registry.devices.get(resource, ()) if device.healthy]
+
+    async def _allocatable(self, *_: object) -> bytes:
+        answer = pb.AllocatableResourcesResponse()
+        answer.CopyFrom(self.allocatable)
+        for resource, devices in self.registry.devices.items():
+            for device in devices:
+                if device.healthy:
+                    entry = answer.devices.add(resource_name=resource, device_ids=[device.id])
+                    entry.topology.nodes.extend(pb.NUMANode(ID=n) for n in device.numa_nodes)
+        return answer.SerializeToString()
 
     async def _list(self, _: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
         if self.list_gone:

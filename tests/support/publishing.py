@@ -6,8 +6,8 @@ import json
 
 import pytest
 
+from devplugin.cluster.writes import NODES
 from devplugin.daemon.publishing import Publish, lulls, publisher, wiring
-from devplugin.simulator.apiserver import NODES
 from tests.support.daemon import bench
 from tests.support.plugin import eventually
 
@@ -62,3 +62,33 @@ async def rounds(count=10):
         patch.setattr(lulls.Lulls, "wait", counted)
         await eventually(lambda: left <= 0)
     await asyncio.sleep(0)
+
+
+def numa_sysfs(root, ids=(0, 1)):
+    """Each node has 4 CPUs, 8 GiB and 2 pages of 1 GiB."""
+    for place, node in enumerate(ids):
+        files = {
+            "cpulist": f"{2 * place}-{2 * place + 1},{100 + 2 * place},{101 + 2 * place}",
+            "distance": " ".join("10" if other == node else "21" for other in ids),
+            "meminfo": f"Node {node} MemTotal:  {8 << 20} kB\nNode {node} MemFree:  1 kB",
+            "hugepages/hugepages-1048576kB/nr_hugepages": "2",
+            "hugepages/hugepages-2048kB/nr_hugepages": "0",
+        }
+        for name, text in files.items():
+            path = root / f"devices/system/node/node{node}" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text + "\n")
+    return root
+
+
+def amounts(content, resource, key="available"):
+    return [
+        int(each[key])
+        for zone in content["zones"]
+        for each in zone["resources"]
+        if each["name"] == resource
+    ]
+
+
+def attributes(content):
+    return {each["name"]: each["value"] for each in content["attributes"]}

@@ -38,11 +38,15 @@ class Unseen(Exception):
     """What is there now is not known. The watch has logged why, or has yet to try."""
 
 
+class NoNode(Exception):
+    pass
+
+
 class Part(Protocol):
     kind: str
 
     async def plan(self) -> Plan:
-        """What would bring the API server in step. Raises Unseen."""
+        """What would bring the API server in step. Raises Unseen or NoNode."""
 
 
 def seen(mirror: Mirrored[T], cure: str) -> T | None:
@@ -54,7 +58,7 @@ def seen(mirror: Mirrored[T], cure: str) -> T | None:
 def seen_node(mirror: Mirrored[Node]) -> Node:
     if node := seen(mirror, "cannot list this Node; check the API server, and the role"):
         return node
-    raise Unseen("the API server has no such Node; check --node-name")
+    raise NoNode("the API server has no such Node; check --node-name")
 
 
 class Publisher:
@@ -75,6 +79,8 @@ class Publisher:
                     pause = await self._step()
             except Unseen as cure:
                 self.warning = self._worded(str(cure)) if str(cure) else None
+            except NoNode as error:
+                self._warn(NoNode, str(error))
             except Exception as error:
                 self._warn(type(error), f"a bug of ours: {error!r}", error)
                 self._failures += 1

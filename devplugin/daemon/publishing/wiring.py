@@ -7,14 +7,17 @@ from pathlib import Path
 
 from devplugin import cluster
 from devplugin.cluster import objects
-from devplugin.cluster.writes import NODES
+from devplugin.cluster.writes import NODES, TOPOLOGIES
 from devplugin.daemon.admissions import Admissions
 from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
+from devplugin.daemon.publishing.labels import Labels
 from devplugin.daemon.publishing.lulls import Lulls
 from devplugin.daemon.publishing.publisher import Part, Publisher
 from devplugin.daemon.publishing.report import Report
+from devplugin.daemon.publishing.topology import Topology
 from devplugin.daemon.publishing.topology_manager import ManagerSource
+from devplugin.daemon.publishing.zone_source import ZoneSource
 from devplugin.host.turn import taking_turn
 
 _POLL_SECONDS = 0.05
@@ -24,13 +27,17 @@ _PODS_SECONDS = 5
 @dataclass(frozen=True, kw_only=True)
 class Publish:
     report: bool = False
+    labels: bool = False
+    topology: bool = False
+    sysfs: Path = Path("/sys")
+    """Where the NUMA nodes are read, even for a described machine."""
     kubelet_config: Path | None = None
     policy: str | None = None
     scope: str | None = None
 
     @property
     def anything(self) -> bool:
-        return self.report
+        return self.report or self.labels or self.topology
 
 
 class Publishing:
@@ -45,6 +52,7 @@ class Publishing:
         counts: Counts,
         kubelet_dir: Path,
         state_dir: Path,
+        gpus_on_bus: bool,
     ) -> None:
         self._node, self._pods, self._state_dir = node, pods, state_dir
         self._blank = node.snapshot
@@ -54,6 +62,13 @@ class Publishing:
         parts: list[Part] = []
         if wanted.report:
             parts.append(Report(mirror, node, admissions, pods, managers))
+        if wanted.labels:
+            parts.append(Labels(mirror, node, gpus_on_bus))
+        if wanted.topology:
+            own = objects.Mirrored(api, TOPOLOGIES, api.node_name, objects.NodeResourceTopology)
+            self._watches.append(own.watch.run)
+            source = ZoneSource(node, admissions, lulls, managers, kubelet_dir, wanted.sysfs)
+            parts.append(Topology(own, mirror, source))
         self._publishers = [Publisher(part, api, lulls, counts.writes) for part in parts]
 
     def warnings(self) -> list[str]:

@@ -3,10 +3,10 @@ import json
 from http import HTTPStatus
 
 from devplugin import report
+from devplugin.cluster.writes import NODES
 from devplugin.daemon.publishing import Publish, lulls
 from devplugin.model import PodName
 from devplugin.report import format as wire
-from devplugin.simulator.apiserver import NODES
 from tests.support.plugin import GPU, NIC, eventually, in_loop
 from tests.support.publishing import (
     cluster,

@@ -1,0 +1,60 @@
+"""The host's NUMA nodes, from sysfs."""
+
+import re
+from pathlib import Path
+
+from devplugin.hardware import sysfs
+from devplugin.model import InputError
+from devplugin.publication.records import NumaNode
+
+_MAX_CPUS = 1 << 16
+
+
+def read_numa_nodes(root: Path) -> list[NumaNode]:
+    """In the order of their IDs. Raises InputError unless all of each can be read."""
+    folder = root / "devices/system/node"
+    paths = [path for path in sysfs.entries(folder) if re.fullmatch(r"node[0-9]+", path.name)]
+    nodes = [_node(path, len(paths)) for path in paths]
+    if not any(node.cpus for node in nodes):
+        raise InputError(f"{folder}: no NUMA node with a CPU; check --sysfs-root")
+    return nodes
+
+
+def _node(path: Path, count: int) -> NumaNode:
+    distances = sysfs.attribute(path / "distance").split()
+    if len(distances) != count or not all(map(str.isdecimal, distances)):
+        raise InputError(f"{path / 'distance'}: expected {count} numbers")
+    if not (total := re.search(r"MemTotal:\s*(\d+) kB", sysfs.attribute(path / "meminfo"))):
+        raise InputError(f"{path / 'meminfo'}: no MemTotal")
+    memory = {"memory": int(total[1]) << 10}
+    for pool in sysfs.entries(path / "hugepages"):
+        if size := re.fullmatch(r"hugepages-([1-9]\d*)kB", pool.name):
+            if not (pages := sysfs.attribute(pool / "nr_hugepages")).isdecimal():
+                raise InputError(f"{pool / 'nr_hugepages'}: expected a number")
+            memory[_hugepages(int(size[1]))] = int(pages) * int(size[1]) << 10
+    return NumaNode(
+        id=int(path.name.removeprefix("node")),
+        cpus=_cpus(path),
+        memory=memory,
+        distances=tuple(map(int, distances)),
+    )
+
+
+def _cpus(path: Path) -> frozenset[int]:
+    names = sysfs.names(path)
+    if "cpulist" not in names:  # it is the better source, as an offline CPU keeps its link
+        return frozenset(int(name[3:]) for name in names if re.fullmatch(r"cpu[0-9]+", name))
+    spans = re.findall(r"(\d+)(?:-(\d+))?", sysfs.attribute(path / "cpulist"))
+    return frozenset(
+        cpu
+        for first, last in spans
+        for cpu in range(int(first), min(int(last or first) + 1, _MAX_CPUS))
+    )
+
+
+def _hugepages(kib: int) -> str:
+    """The resource's name, which has the size in its largest whole unit."""
+    for unit, size in ("Gi", 1 << 20), ("Mi", 1 << 10):
+        if kib % size == 0:
+            return f"hugepages-{kib // size}{unit}"
+    return f"hugepages-{kib}Ki"

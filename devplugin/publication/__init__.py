@@ -1,0 +1,1 @@
+"""What a node tells other schedulers: its labels, and its NodeResourceTopology."""
