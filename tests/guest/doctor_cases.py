@@ -32,7 +32,9 @@ def until_port_is(nic, state):
 def doctor():
     options = Options(kubelet_dir=Path("/run/no-kubelet"), state_dir=Path("/run/no-state"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(verbs, "usable", lambda _: False)  # a second child would double the time
+        # Neither child has a part in these checks: there is no GPU, and they read sysfs.
+        patch.setattr(verbs, "usable", lambda _: False)
+        patch.setattr("sys.executable", "/bin/false")
         report = asyncio.run(examine(options, Config, None))
     return report.exit_code, {result.id: result for result in report.checks}
 

@@ -7,7 +7,7 @@ from devplugin.doctor.facts import DESCRIBED, Facts, need
 from devplugin.doctor.findings import Findings, Skip, fail, ok, warn
 from devplugin.health import findings as health
 from devplugin.health.saved import History
-from devplugin.model import Gpu, NvmlState, Vitals
+from devplugin.model import Gpu, Vitals
 from devplugin.model.snapshot import IMEX_CHANNEL
 
 NO_NVML = "No GPUs were found", "no GPU is known yet"
@@ -24,7 +24,7 @@ def _read(facts: Facts) -> Iterator[tuple[Gpu, Vitals]]:
 
 def driver(facts: Facts) -> Findings:
     kernel, listed = need(facts.kernel), {gpu.pci_address for gpu in facts.machine.gpus}
-    if not listed and (kernel.gpu_addresses or facts.snapshot.nvml is NvmlState.STALLED):
+    if kernel.gpu_addresses and not listed:
         causes = [text for text in facts.snapshot.warnings if any(p in text for p in NO_NVML)]
         cure = "load NVIDIA's driver; in a pod, check the runtime class or --driver-root"
         yield fail(causes[0].rstrip(".") if causes else "NVML lists no GPUs", cure)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from devplugin.doctor.facts import PortDetail
-from devplugin.hardware.sysfs import attribute, entries
+from devplugin.hardware.sysfs import attribute, names
 from devplugin.model import LinkLayer, Nic
 
 
@@ -29,8 +29,9 @@ def details(
 
 
 def _roce_v2_gids(port: Path) -> tuple[str, ...] | None:
-    if not (slots := entries(port / "gids")):
+    if not (slots := names(port / "gids")):
         return None
     # An empty slot's type cannot be read.
-    used = (slot for slot in slots if attribute(port / "gid_attrs/types" / slot.name) == "RoCE v2")
-    return tuple(gid for gid in map(attribute, used) if gid.strip("0:"))
+    used = (slot for slot in slots if attribute(f"{port}/gid_attrs/types/{slot}") == "RoCE v2")
+    gids = (attribute(f"{port}/gids/{slot}") for slot in used)
+    return tuple(sorted(gid for gid in gids if gid.strip("0:")))
