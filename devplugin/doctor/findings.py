@@ -1,7 +1,7 @@
 """What a check can say."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 
@@ -21,6 +21,8 @@ class Finding:
     cure: str = ""
     """With a pass, it is advice."""
     subjects: tuple[str, ...] = ()
+    applies: bool = True
+    """False if the check was skipped because this kind of node has no need of it."""
 
 
 Findings = Iterator[Finding]
@@ -28,6 +30,10 @@ Findings = Iterator[Finding]
 
 class Skip(Exception):
     """Ends a check that cannot be made, or has nothing to look at. The message says why."""
+
+
+class Moot(Skip):
+    """The check is for another kind of node, so nothing has gone unchecked."""
 
 
 def ok(seen: str, advice: str = "") -> Finding:
@@ -45,8 +51,7 @@ def fail(seen: str, cure: str, *subjects: str) -> Finding:
 
 def grouped(findings: Iterable[Finding]) -> list[Finding]:
     """Gravest first. Those that differ only in their subjects become one."""
-    subjects: dict[tuple[Status, str, str], dict[str, None]] = {}
+    subjects: dict[Finding, dict[str, None]] = {}
     for each in sorted(findings, key=lambda finding: list(Status).index(finding.status)):
-        key = each.status, each.seen, each.cure
-        subjects.setdefault(key, {}).update(dict.fromkeys(each.subjects))
-    return [Finding(*key, tuple(names)) for key, names in subjects.items()]
+        subjects.setdefault(replace(each, subjects=()), {}).update(dict.fromkeys(each.subjects))
+    return [replace(finding, subjects=tuple(names)) for finding, names in subjects.items()]

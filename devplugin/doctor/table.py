@@ -14,7 +14,7 @@ from devplugin.doctor.checks import (
     rdma,
 )
 from devplugin.doctor.facts import Facts
-from devplugin.doctor.findings import Finding, Findings, Skip, Status, grouped
+from devplugin.doctor.findings import Finding, Findings, Moot, Skip, Status, grouped
 from devplugin.doctor.report import Result
 
 RDMA_PORTS, CUDA_START = "rdma.ports", "cuda.start"
@@ -33,7 +33,7 @@ class Check:
         try:
             found.extend(self.judge(facts))  # what came before a Skip stays
         except Skip as reason:
-            found.append(Finding(Status.SKIPPED, str(reason)))
+            found.append(Finding(Status.SKIPPED, str(reason), applies=not isinstance(reason, Moot)))
         findings = grouped([each for each in found if each.status is not Status.PASS] or found)
         return Result(id=self.id, status=findings[0].status, findings=findings)
 

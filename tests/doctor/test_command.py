@@ -53,6 +53,8 @@ def test_one_report_serves_a_whole_boot(tmp_path):
     first = doctor(*flags, "--cuda=none")
     assert first.exit_code == 1
     assert "FAIL  rdma.ports (mlx5_1, mlx5_2): the port is DOWN (Polling)" in first.stdout
+    assert "gdrdrv" not in first.stdout
+    assert "gdrdrv" in doctor(*flags, "-v").stdout
 
     node.cuda.fail("cuInit", 802)
     again = doctor(*flags)

@@ -36,7 +36,7 @@ def _lines(report: Report, verbose: bool, width: int) -> Iterator[Text]:
     found = [(result.id, finding) for result in report.checks for finding in result.findings]
     skipped: dict[str, list[str]] = {}
     for check, finding in found:
-        if finding.status is Status.SKIPPED:
+        if finding.status is Status.SKIPPED and (finding.applies or verbose):
             skipped.setdefault(finding.seen, []).append(check)
         elif finding.status is Status.PASS and verbose:
             yield from _entry(check, finding, width)

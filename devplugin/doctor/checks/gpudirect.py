@@ -3,7 +3,7 @@
 import re
 
 from devplugin.doctor.facts import CudaTrial, Facts, PcieFunction, need
-from devplugin.doctor.findings import Findings, Skip, fail, ok, warn
+from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.formats.overlay import is_flat
 from devplugin.model import Device, Distance, Gpu
 
@@ -19,7 +19,7 @@ def is_a(kind: re.Pattern[str], device: Device) -> bool:
 
 def _capable_gpus(facts: Facts) -> list[Gpu]:
     if not (gpus := [gpu for gpu in facts.gpus() if not is_a(CONSUMER, gpu)]):
-        raise Skip("consumer GPUs have no GPUDirect RDMA")
+        raise Moot("consumer GPUs have no GPUDirect RDMA")
     return gpus
 
 
@@ -66,7 +66,7 @@ def acs(facts: Facts) -> Findings:
         for bridge in set(gpu.pci_bridges) ^ set(nic.pci_bridges)
     }
     if not between:
-        raise Skip("no GPU reaches a NIC through a PCIe switch")
+        raise Moot("no GPU reaches a NIC through a PCIe switch")
     redirects = {b: functions.get(b, PcieFunction()).acs_redirects for b in sorted(between)}
     if on := [bridge for bridge, redirected in redirects.items() if redirected]:
         yield warn(
@@ -109,7 +109,7 @@ def gdrdrv(facts: Facts) -> Findings:
     kernel, wanted = need(facts.kernel), facts.config.gpus.handover.gdrcopy
     if "gdrdrv" not in kernel.modules:
         if not wanted:
-            raise Skip("GDRCopy is not installed, and the config does not ask for it")
+            raise Moot("GDRCopy is not installed, and the config does not ask for it")
         yield fail("gpus.handover.gdrcopy is set, but gdrdrv is not loaded", "modprobe gdrdrv")
     elif "gdrdrv" not in kernel.dev_nodes:
         say = fail if wanted else warn

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from devplugin.doctor.facts import DESCRIBED, Facts, need
-from devplugin.doctor.findings import Findings, Skip, fail, ok, warn
+from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.health import findings as health
 from devplugin.health.saved import History
 from devplugin.model import Gpu, Vitals
@@ -51,11 +51,11 @@ def nvlinks(facts: Facts) -> Findings:
     active = {g: v.nvlinks for g, v in _read(facts) if g.mig is None and not (v.lost or v.error)}
     switched = any(sum(machine.nvlinks(a.id, b.id) for b in active) > n for a, n in active.items())
     if any(gpu.mig is not None for gpu in machine.gpus) and not switched:
-        raise Skip("MIG mode turns NVLinks off")
+        raise Moot("MIG mode turns NVLinks off")
     if not any(active.values()):
         on_a_board = [gpu.name for gpu in active if "SXM" in (gpu.product or "")]
         if len(on_a_board) < 2 or need(facts.kernel).in_vm:
-            raise Skip("no GPU has an active NVLink")
+            raise Moot("no GPU has an active NVLink")
         yield warn("no NVLink is active", FABRIC_MANAGER, *on_a_board)
     for gpu, count in active.items():
         most = max(n for other, n in active.items() if other.product == gpu.product)
@@ -70,7 +70,7 @@ def nvlinks(facts: Facts) -> Findings:
 def fabric(facts: Facts) -> Findings:
     members = {gpu: v.fabric_ready for gpu, v in _read(facts) if v.fabric_ready is not None}
     if not members:
-        raise Skip("these GPUs report no fabric state")
+        raise Moot("these GPUs report no fabric state")
     if waiting := [gpu.name for gpu, ready in members.items() if not ready]:
         yield fail("it has not joined the NVLink fabric", FABRIC_MANAGER, *waiting)
     cliques = sorted({gpu.clique for gpu in members if gpu.clique})
@@ -83,7 +83,7 @@ def fabric(facts: Facts) -> Findings:
 def imex(facts: Facts) -> Findings:
     wanted = facts.config.gpus.handover.imex
     if not any(gpu.clique for gpu, _ in _read(facts)) and not wanted:
-        raise Skip("NVLink does not leave this node")
+        raise Moot("NVLink does not leave this node")
     if IMEX_CHANNEL not in facts.snapshot.nvidia_nodes:
         yield (fail if wanted else warn)(
             f"there is no /dev/{IMEX_CHANNEL}, so jobs cannot use NVLink between nodes",

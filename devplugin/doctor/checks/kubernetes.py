@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from devplugin.doctor.facts import Facts, need
-from devplugin.doctor.findings import Findings, Skip, fail, ok, warn
+from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 
 _WITHOUT = {
     "pods": "the plugin must guess what else a container wants",
@@ -44,7 +44,7 @@ def rivals(facts: Facts) -> Findings:
     """The kubelet does not tell who registered a resource, so this goes by two signs."""
     folder, ours = need(facts.plugin_folder), facts.offers.advertised
     if not ours:
-        raise Skip("no resource is offered")
+        raise Moot("no resource is offered")
     cure = "stop that plugin on this node, or give one of the two another resource name"
     for resource, offer in ours.items():
         patterns = _socket_names(resource)

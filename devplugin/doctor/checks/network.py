@@ -6,7 +6,7 @@ from statistics import median_high
 
 from devplugin.doctor.checks.rdma import label
 from devplugin.doctor.facts import Facts, Interface, need
-from devplugin.doctor.findings import Findings, Skip, fail, ok, warn
+from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.handover.nccl import selected
 from devplugin.model import LinkLayer, Nic
 
@@ -79,7 +79,7 @@ def ib_hca(facts: Facts) -> Findings:
     nics, rails = facts.nics(), facts.rails()
     active = [(nic, port) for nic in nics for port in nic.ports if port.active]
     if all(nic.driver == "efa" for nic in nics):
-        raise Skip("EFA is reached through libfabric, not NCCL_IB_HCA")
+        raise Moot("EFA is reached through libfabric, not NCCL_IB_HCA")
     if not active:
         raise Skip("no port is active")
     if all(map(facts.near_nics, facts.machine.gpus)):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from devplugin.doctor.facts import Facts, Kernel, Unknown, need
-from devplugin.doctor.findings import Findings, Skip, fail, ok, warn
+from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.health import findings as health
 from devplugin.model import Nic, Port
 
@@ -82,7 +82,7 @@ def link_layers(facts: Facts) -> Findings:
         if (layers := {layer for nic in facts.near_nics(gpu) for layer in nic.link_layers})
     }
     if not near:
-        raise Skip("no NIC of a known link layer is near a GPU")
+        raise Moot("no NIC of a known link layer is near a GPU")
     usual = max(
         sorted(set().union(*near.values())), key=lambda x: sum(x in n for n in near.values())
     )
@@ -96,7 +96,7 @@ def error_counters(facts: Facts) -> Findings:
     nics, details = facts.nics(), need(facts.ports)
     counted = {label(n, p): details[n.id, p.number].counters for n in nics for p in n.ports}
     if not any(counted.values()):
-        raise Skip("these NICs have no error counters")
+        raise Moot("these NICs have no error counters")
     for name, counters in counted.items():
         if high := [f"{c} is {n}" for c, n in counters.items() if n >= COUNTER_LIMITS[c]]:
             cure = "if it still rises, clean or replace the cable or its transceiver"
@@ -116,7 +116,7 @@ def gids(facts: Facts) -> Findings:
         and not detail.virtual
     ]
     if not tables:
-        raise Skip("no active RoCE port has a GID table of the host's")
+        raise Moot("no active RoCE port has a GID table of the host's")
     for nic, port, table in tables:
         if _has_address(table):
             continue
