@@ -135,13 +135,16 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
-                  - {key: devplugin/config, operator: Exists}
+                  - {key: devplugin/enabled, operator: In, values: ["true"]}
               - matchExpressions:
                   - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+                  - {key: devplugin/enabled, operator: NotIn, values: ["false"]}
               - matchExpressions:
                   - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+                  - {key: devplugin/enabled, operator: NotIn, values: ["false"]}
               - matchExpressions:
                   - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+                  - {key: devplugin/enabled, operator: NotIn, values: ["false"]}
       tolerations:
         - operator: Exists
       containers:

@@ -9,7 +9,11 @@ import yaml
 
 from devplugin.cli import serve
 
-CHART = Path(__file__).parents[2] / "deploy/helm/devplugin"
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/helm/devplugin"
+OPERATOR = yaml.safe_load((ROOT / "deploy/presets/gpu-operator.yaml").read_text())
+ROCE = yaml.safe_load((ROOT / "deploy/examples/roce/values.yaml").read_text())
+DEVINFO = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 
 def helm(values):
@@ -26,7 +30,8 @@ def render(**values):
 def pod(**values):
     spec = render(**values)["DaemonSet", "devplugin"]["spec"]["template"]["spec"]
     (container,) = spec["containers"]
-    assert {m["name"] for m in container["volumeMounts"]} == {v["name"] for v in spec["volumes"]}
+    mounts = [m for c in (container, *spec.get("initContainers", ())) for m in c["volumeMounts"]]
+    assert {m["name"] for m in mounts} == {v["name"] for v in spec["volumes"]}
     return spec, container
 
 
@@ -36,6 +41,10 @@ def env(container):
 
 def host_paths(spec):
     return {volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume}
+
+
+def other(**config):
+    return {"configs": {"other": config}}
 
 
 def test_a_config_edit_leaves_the_daemon_set_as_it_was():
@@ -71,7 +80,74 @@ def test_a_driver_root_replaces_the_runtime_only_in_a_privileged_pod(privileged,
     assert container["securityContext"].get("privileged", False) is privileged
 
 
-@pytest.mark.parametrize("values", [{"driverRoot": "/driver"}, {"topology": "gb200"}])
+@pytest.mark.parametrize(
+    ("values", "writable"),
+    [
+        (other(gpus={"handover": {"via": "envvar"}}, nics={"pools": [{"multus": False}]}), {}),
+        (
+            other(gpus={"handover": {"via": ["envvar", "cdi-cri"]}}),
+            {"/etc/cdi": 0, "/var/run/cdi": 0},
+        ),
+        (other(nics={"via": "CDI-Annotations"}), {"/etc/cdi": 0, "/var/run/cdi": 1}),
+        ({"cdi": {"always": True, "dirs": ["/cdi"]}}, {"/cdi": 1}),
+        (ROCE, {DEVINFO: 1}),
+        (other(nics={"pools": {"multus": "yes"}}), {DEVINFO: 1}),
+        ({"multus": {"always": True}}, {DEVINFO: 1}),
+    ],
+)
+def test_a_folder_is_mounted_only_where_it_is_needed(values, writable):
+    (spec, container), (plain, _) = pod(**values), pod()
+    added = host_paths(spec) - host_paths(plain)
+    mounts = {m["mountPath"]: not m.get("readOnly") for m in container["volumeMounts"]}
+    assert {path: mounts[path] for path in added} == writable
+
+
+def test_serve_finds_the_cdi_folders_and_multus_files_where_they_are_mounted(monkeypatch):
+    _, container = pod(cdi={"always": True, "dirs": ["/a b", "/c"]}, multus={"always": True})
+    monkeypatch.setenv("DEVPLUGIN_CDI_DIR", env(container)["DEVPLUGIN_CDI_DIR"])
+    flags = serve.command.make_context("serve", []).params
+    folders = [*map(str, flags["cdi_dir"]), str(flags["devinfo_dir"])]
+    assert folders == [mount["mountPath"] for mount in container["volumeMounts"][-3:]]
+
+
+@pytest.mark.parametrize(
+    ("values", "monitors"),
+    [
+        ({}, False),
+        ({"migMonitor": True}, True),
+        ({"privileged": True, **other(gpus={"mig": "mixed"})}, True),
+        ({"topology": "dgx-a100", **other(gpus={"mig": "mixed"})}, False),
+    ],
+)
+def test_the_mig_variable_never_comes_without_its_capability(values, monitors):
+    _, container = pod(**values)
+    context = container["securityContext"]
+    capable = context.get("privileged") or context["capabilities"].get("add") == ["SYS_ADMIN"]
+    assert ("NVIDIA_MIG_MONITOR_DEVICES" in env(container), capable) == (monitors, monitors)
+
+
+def test_under_the_operator_only_the_init_container_is_privileged_and_sees_the_host():
+    nics_only = {"nics-only": {"gpus": {"enabled": False}}}
+    spec, container = pod(**OPERATOR | {"configs": OPERATOR["configs"] | nics_only})
+    (init,) = spec["initContainers"]
+    assert init["securityContext"]["privileged"]
+    assert container["securityContext"] == pod()[1]["securityContext"]
+    assert "host" not in {mount["name"] for mount in container["volumeMounts"]}
+
+
+def test_a_shadow_leaves_nvidias_specs_alone():
+    spec, container = pod(**OPERATOR, shadow=True)
+    assert "initContainers" not in spec
+    assert env(container)["DEVPLUGIN_SHADOW"] == "true"
+
+
+def test_the_security_page_explains_every_optional_host_path():
+    spec, _ = pod(**OPERATOR | {"driverRoot": "", "multus": {"always": True}})
+    page = (ROOT / "docs/security.md").read_text()
+    assert [path for path in host_paths(spec) if f"`{path}`" not in page] == []
+
+
+@pytest.mark.parametrize("values", [OPERATOR | {"shadow": True}, {"topology": "gb200"}])
 def test_serve_reads_every_variable_that_is_set_for_it(values):
     ours = {name for name in env(pod(**values)[1]) if not name.startswith("NVIDIA_")}
     assert ours <= {flag.envvar for flag in serve.command.params}
@@ -113,6 +189,9 @@ def test_monitoring_carries_the_files_unchanged_and_finds_the_port(host_network)
         ({"configs": {"no label": {"version": 1}}}, "no label"),
         ({"configs": {"roce": "version: 1"}}, "roce"),
         ({"port": 80}, "port"),
+        ({"cdi": {"dirs": []}}, "dirs"),
+        (other(gpus={"mig": "single"}), "migMonitor"),
+        (OPERATOR | {"configs": OPERATOR["configs"] | {"old": {"version": 1}}}, "configs.old"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(values, named):

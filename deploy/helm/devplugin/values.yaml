@@ -6,12 +6,15 @@ image:
 imagePullSecrets: []
 
 # Configs by name (docs/configuration.md). A node's label `devplugin/config` picks one, and a node
-# without it gets `default`. An edit restarts nothing.
+# without it gets `default`. An edit restarts nothing, unless it changes what `cdi` or `multus` mounts.
 configs:
   default:
     version: 1
     nics:
       include: [rails]
+
+# Offer nothing, and judge the placements that another plugin makes (docs/migration.md).
+shadow: false
 
 # A built-in machine, such as hgx-h100, to offer on every node in place of its own hardware.
 # For trials only: pods get the names of devices that do not exist.
@@ -28,6 +31,8 @@ runtimeClassName: ""
 driverRoot: ""
 # Only for hosts where the runtime cannot grant the GPUs (docs/security.md).
 privileged: false
+# Lets the pod list MIG instances, which takes SYS_ADMIN. A config with `gpus.mig` needs it.
+migMonitor: false
 # Where SELinux enforces, ordinary containers may not connect to the kubelet's sockets.
 seLinuxOptions:
   type: spc_t
@@ -39,6 +44,21 @@ devicePluginDir: /var/lib/kubelet/device-plugins
 # On the host, so that faults and the last good config outlive the pod.
 stateDir: /var/lib/devplugin
 
+# These folders are mounted if one of `configs` uses CDI, or has a pool with `multus`. `always` is for
+# configs that reach the ConfigMap in another way.
+cdi:
+  always: false
+  dirs: [/etc/cdi, /var/run/cdi]  # the runtime's; specs are written to the last
+multus:
+  always: false
+  devinfoDir: /var/run/k8s.cni.cncf.io/devinfo/dp
+
+# A privileged init container waits for the GPU Operator's toolkit, and has the host's nvidia-ctk
+# write the GPUs' CDI specs. deploy/presets/gpu-operator.yaml sets this, and what goes with it.
+gpuOperator:
+  enabled: false
+  toolkitDir: /usr/local/nvidia/toolkit  # searched before the usual folders
+
 hostNetwork: false
 # For /metrics and the probes.
 port: 9410
@@ -47,7 +67,8 @@ logFormat: text
 logLevel: info
 
 # With no nodeSelector, affinity or topology, the pods run on nodes that are labelled as having an
-# NVIDIA GPU, or that have the label `devplugin/config`. A pod with nothing to offer is never ready.
+# NVIDIA GPU. The label `devplugin/enabled`, true or false, overrules that. A pod with nothing to
+# offer is never ready.
 nodeSelector: {}
 affinity: {}
 tolerations:

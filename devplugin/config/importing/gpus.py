@@ -90,7 +90,8 @@ def _handover(settings: Settings, notes: Notes) -> GpuHandover:
         notes.add(
             ways,
             "NVIDIA's plugin wrote the GPUs' CDI specs, and devplugin does not. Pods start only "
-            f"where nvidia-ctk has generated them, with the vendor {handover.cdi_vendor}.",
+            f"where nvidia-ctk has generated them, with the vendor {handover.cdi_vendor}. Under "
+            "the GPU Operator, the chart's preset deploy/presets/gpu-operator.yaml does that.",
         )
     return handover
 

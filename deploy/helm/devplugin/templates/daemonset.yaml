@@ -1,6 +1,11 @@
 {{- $name := include "devplugin.name" . -}}
 {{- $hardware := not .Values.topology -}}
 {{- $driverRoot := and $hardware .Values.driverRoot -}}
+{{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+{{- $needs := include "devplugin.needs" . | fromJson -}}
+{{- $cdiDirs := ternary .Values.cdi.dirs list $needs.readCdi -}}
+{{- $mig := and $hardware $needs.mig -}}
+{{- $gpuSpecs := and .Values.gpuOperator.enabled (not .Values.shadow) -}}
 {{- /* Not all of /sys: a read-only mount leaves the mounts below it, such as cgroups, writable. */ -}}
 {{- $sysfs := list "bus" "class" "devices" "module" -}}
 apiVersion: apps/v1
@@ -57,19 +62,44 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
-                  - {key: devplugin/config, operator: Exists}
+                  - {key: devplugin/enabled, operator: In, values: ["true"]}
               {{- range list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
               - matchExpressions:
                   - {key: {{ . }}, operator: In, values: ["true"]}
+                  - {key: devplugin/enabled, operator: NotIn, values: ["false"]}
               {{- end }}
       {{- end }}
       {{- with .Values.tolerations }}
       tolerations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- if $gpuSpecs }}
+      initContainers:
+        - name: gpu-specs
+          image: {{ quote $image }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          # In the host's root, so that the specs name the host's paths.
+          command: [chroot, /host, /bin/sh, -c]
+          args:
+            - |
+              {{- .Files.Get "files/gpu-specs.sh" | trim | nindent 14 }}
+            - gpu-specs
+            - {{ quote .Values.gpuOperator.toolkitDir }}
+            - {{ last .Values.cdi.dirs | quote }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- with .Values.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            runAsUser: 0
+            privileged: true
+          volumeMounts:
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+      {{- end }}
       containers:
         - name: devplugin
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ quote $image }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: {{ prepend (.Values.extraArgs | default list) "serve" | toJson }}
           # Variables, not flags, so that `kubectl exec … devplugin status` and `topo` see them too.
@@ -83,6 +113,12 @@ spec:
             - {name: DEVPLUGIN_EXPOSE_POD_NAMES, value: {{ quote .Values.exposePodNames }}}
             - {name: DEVPLUGIN_LOG_FORMAT, value: {{ .Values.logFormat }}}
             - {name: DEVPLUGIN_LOG_LEVEL, value: {{ .Values.logLevel }}}
+            {{- if .Values.shadow }}
+            - {name: DEVPLUGIN_SHADOW, value: "true"}
+            {{- end }}
+            {{- with $cdiDirs }}
+            - {name: DEVPLUGIN_CDI_DIR, value: {{ join ":" . | quote }}}
+            {{- end }}
             {{- if $hardware }}
             - {name: DEVPLUGIN_SYSFS_ROOT, value: /host/sys}
             # Not /dev, where the plugin would try to open the NICs, which this pod may not do.
@@ -93,6 +129,9 @@ spec:
             # NVIDIA's runtime then adds NVML and the GPUs' nodes, and lets the pod open them.
             - {name: NVIDIA_VISIBLE_DEVICES, value: {{ if and $driverRoot .Values.privileged }}void{{ else }}all{{ end }}}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- if $mig }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
             {{- else }}
             - {name: DEVPLUGIN_TOPOLOGY, value: {{ quote .Values.topology }}}
             {{- end }}
@@ -135,9 +174,13 @@ spec:
             {{- if .Values.privileged }}
             privileged: true
             {{- else }}
-            allowPrivilegeEscalation: false
+            allowPrivilegeEscalation: {{ $mig }}
             capabilities:
               drop: [ALL]
+              {{- if $mig }}
+              # Without it, NVIDIA's runtime refuses a container that asks to monitor MIG.
+              add: [SYS_ADMIN]
+              {{- end }}
             seccompProfile:
               type: RuntimeDefault
             {{- end }}
@@ -166,6 +209,12 @@ spec:
             {{- end }}
             {{- with and $hardware .Values.ncclTopologyFile }}
             - {name: nccl-topology, mountPath: /host/nccl-topology.xml, readOnly: true}
+            {{- end }}
+            {{- range $i, $dir := $cdiDirs }}
+            - {name: cdi-{{ $i }}, mountPath: {{ quote $dir }}, readOnly: {{ not (and $needs.writeCdi (eq $dir (last $cdiDirs))) }}}
+            {{- end }}
+            {{- if $needs.multus }}
+            - {name: devinfo, mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -196,6 +245,18 @@ spec:
         {{- with and $hardware .Values.ncclTopologyFile }}
         - name: nccl-topology
           hostPath: {path: {{ quote . }}, type: File}
+        {{- end }}
+        {{- range $i, $dir := $cdiDirs }}
+        - name: cdi-{{ $i }}
+          hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $needs.multus }}
+        - name: devinfo
+          hostPath: {path: {{ quote .Values.multus.devinfoDir }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $gpuSpecs }}
+        - name: host
+          hostPath: {path: /, type: Directory}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

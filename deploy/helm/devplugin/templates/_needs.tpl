@@ -1,0 +1,29 @@
+{{/*
+What the configs need from the pod, as JSON. It fails on a config that cannot work under these values.
+Configs are lowered, and their values read as text, because the plugin accepts `CDI-CRI` and `"yes"`.
+*/}}
+{{- define "devplugin.needs" -}}
+{{- $needs := dict "readCdi" .Values.cdi.always "writeCdi" .Values.cdi.always "multus" .Values.multus.always "mig" .Values.migMonitor -}}
+{{- range $name, $written := .Values.configs -}}
+  {{- $config := toJson $written | lower | fromJson -}}
+  {{- $gpus := not (regexMatch "^(false|no|off)$" (toString ($config.gpus).enabled)) -}}
+  {{- if contains "cdi-" (toString (($config.gpus).handover).via) -}}
+    {{- $_ := set $needs "readCdi" true -}}
+  {{- else if and $gpus $.Values.gpuOperator.enabled (not $.Values.shadow) -}}
+    {{- fail (printf "under the GPU Operator, configs.%s would give pods no GPU; set its gpus.handover.via to cdi-cri" $name) -}}
+  {{- end -}}
+  {{- if contains "cdi-" (toString ($config.nics).via) -}}
+    {{- $_ := set (set $needs "readCdi" true) "writeCdi" true -}}
+  {{- end -}}
+  {{- if regexMatch `"multus":"?(true|yes|on)` (toJson ($config.nics).pools) -}}
+    {{- $_ := set $needs "multus" true -}}
+  {{- end -}}
+  {{- if and $gpus (not $.Values.topology) (regexMatch "single|mixed" (toString ($config.gpus).mig)) -}}
+    {{- if not (or $.Values.migMonitor $.Values.privileged) -}}
+      {{- fail (printf "configs.%s offers MIG instances, which the pod may not list; set migMonitor=true, which adds SYS_ADMIN" $name) -}}
+    {{- end -}}
+    {{- $_ := set $needs "mig" true -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $needs -}}
+{{- end -}}
