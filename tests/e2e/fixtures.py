@@ -39,9 +39,7 @@ def pytest_sessionstart(session):
 
 def pytest_report_header(config):
     if not config.getoption("lab"):
-        return (
-            "Without --lab, the cases that restart the kubelet or add static pods are deselected."
-        )
+        return "Without --lab, cases that restart the kubelet or write to the node are deselected."
     return None
 
 

@@ -36,7 +36,7 @@ def installed(cluster, values):
         yield plugin
     finally:
         cluster.helm("uninstall", _RELEASE, "--ignore-not-found")
-        until(lambda: not cluster.get("pods", _PODS)["items"], "the plugin to go")
+        until(lambda: not plugin.all_pods(), "the plugin to go")
     until(lambda: not offers_devices(cluster.node_status()), "the node to stop offering")
 
 
@@ -49,9 +49,12 @@ class Plugin:
         self.cluster, self.machine = cluster, machine
         self.pod = None
 
+    def all_pods(self):
+        return self.cluster.get("pods", _PODS)["items"]
+
     def sole_pod(self):
         """Its pod's name, provided that it has just one and that is ready."""
-        match self.cluster.get("pods", _PODS)["items"]:
+        match self.all_pods():
             case [pod] if condition(pod["status"], "Ready").get("status") == "True":
                 self.pod = pod
                 return self.name
@@ -79,11 +82,7 @@ class Plugin:
 
     def wait_until_offered(self):
         """Until the scheduler sees what the plugin offers."""
-        offered = {resource.name: str(resource.healthy) for resource in self.status().resources}
-        until(
-            lambda: offered.items() <= self.cluster.node_status()["allocatable"].items(),
-            f"the node to offer {offered}",
-        )
+        self.wait_for({resource.name: resource.healthy for resource in self.status().resources})
 
     def upgrade(self, values):
         """Returns as the rollout begins."""
@@ -92,6 +91,18 @@ class Plugin:
 
     def edit_config(self, text):
         self.cluster.patch("configmap", _RELEASE, {"data": {"default.yaml": text}})
+
+    def configure(self, config, offering):
+        """Edits the config, and waits until the node has these counts of healthy IDs."""
+        self.edit_config(json.dumps(config))
+        self.wait_for(offering)
+
+    def wait_for(self, offering):
+        counts = {resource: str(count) for resource, count in offering.items()}
+        until(
+            lambda: counts.items() <= self.cluster.node_status()["allocatable"].items(),
+            f"the node to offer {offering}",
+        )
 
     def config(self):
         return self.cluster.get("configmap", _RELEASE)["data"]["default.yaml"]

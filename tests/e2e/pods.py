@@ -11,8 +11,8 @@ STAY = "exec sleep 86400"
 _numbers = itertools.count()
 
 
-def container(name="main", gpus=0, nics=0, script=f"{REPORT}; {STAY}", **fields):
-    limits = {resource: n for resource, n in ((GPU, gpus), (NIC, nics)) if n}
+def container(name="main", gpus=0, nics=0, others=(), script=f"{REPORT}; {STAY}", **fields):
+    limits = {resource: n for resource, n in {GPU: gpus, NIC: nics, **dict(others)}.items() if n}
     command = ["sh", "-c", script]
     return {"name": name, "command": command, "resources": {"limits": limits}, **fields}
 
@@ -86,6 +86,11 @@ class Pods:
         logs = "logs", name, f"--container={container}", f"--previous={previous}"
         line = until(lambda: self._cluster.kubectl(*logs).strip(), f"{name} to report")
         return {self._machine.find(device).name for device in line.split(",") if device}
+
+    def env(self, name):
+        """Of the running container `main`."""
+        text = self._cluster.kubectl("exec", name, "--", "cat", "/proc/1/environ")
+        return dict(line.split("=", 1) for line in text.split("\0") if line)
 
     def output(self, name):
         """What its containers printed, once all have succeeded."""
