@@ -84,7 +84,7 @@ class Run:
             passed=Status.PASS in statuses and Status.FAIL not in statuses,
             hosts=tuple(map(str, peers.hosts)) if peers else (),
             results=tuple(self._results),
-            notes=tuple(self._notes),
+            notes=tuple(dict.fromkeys(self._notes)),
         )
 
     async def _choose(
@@ -159,6 +159,8 @@ class Run:
 
     def _record(self, result: Result) -> Result:
         result = self._options.standards.judge(result)
+        if self._options.standards.baseline and result.gbps and not result.baseline_gbps:
+            self._notes.append(f"The baseline has no {result.test} {' '.join(result.subject)}.")
         self._results.append(result)
         self._progress(result)
         return result

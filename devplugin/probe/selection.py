@@ -66,7 +66,7 @@ async def held(machine: Machine, kubelet_dir: Path, state_dir: Path) -> dict[str
 def _claims(listing: Listing, state_dir: Path) -> Iterator[Claim]:
     """The plugin's record adds init containers' devices, and the NICs that came along."""
     ledger = Ledger()
-    with contextlib.suppress(InputError, msgspec.DecodeError):
+    with contextlib.suppress(InputError, msgspec.DecodeError, RecursionError):
         ledger = Ledger(msgspec.json.decode(read_text(state_dir / "grants.json"), type=SavedLedger))
     ledger.update(listing, {})
     return ledger.claims(

@@ -1,4 +1,4 @@
-"""`devplugin probe` over real verbs. run.sh runs this in one guest, and starts the other."""
+"""`devplugin probe` over real verbs. run.sh runs this in its second guest, and the matrix in both."""
 
 import json
 import os
@@ -9,14 +9,22 @@ import pytest
 from click.testing import CliRunner
 
 from devplugin.cli import main
+from devplugin.hardware import verbs
 
-HERE, THERE, NOBODY = "192.168.100.1", "192.168.100.2", "192.168.100.9"
+GUEST = os.environ["GUEST_ID"]
+HERE, FIRST, SECOND, NOBODY = (f"192.168.100.{last}" for last in (GUEST, 1, 2, 9))
 NICS = "rxe0", "rxe1", "rxe2", "rxe3"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def in_the_guest():
     assert Path("/out/.job").exists(), "this changes the machine's NICs; run it with `make guest`"
+
+
+@pytest.fixture(autouse=True)
+def sysfs_alone(monkeypatch):
+    """Discovery's second opinion would cost one more start of Python in every run."""
+    monkeypatch.setattr(verbs, "usable", lambda _: False)
 
 
 def probe(*flags):
@@ -35,20 +43,6 @@ def measured(result):
     return result["status"] == "pass" and result["gbps"] > 0 and result["latency_us"] > 0
 
 
-def test_two_guests_measure_each_cabled_rail_both_ways_and_name_the_broken_ones():
-    status, found = probe(
-        f"--peers={HERE},{THERE}", "--tests=none", "--wait=600", "--min-of-limit=0"
-    )
-    for way in (HERE, THERE), (THERE, HERE):
-        assert found["tcp", *way]["status"] == "pass"
-        assert measured(found["rail", *way, "rxe0"]) and measured(found["rail", *way, "rxe1"])
-        uncabled, down = found["rail", *way, "rxe2"], found["rail", *way, "rxe3"]
-        assert uncabled["status"] == down["status"] == "fail"
-        assert "can reach each other" in uncabled["cure"]
-        assert down["reason"] == f"{THERE}: the port is DOWN (Disabled)"
-    assert (status, len(found)) == (1, 10)
-
-
 def test_four_nics_write_in_loopback_from_host_memory_and_from_a_device_pointer():
     status, found = probe("--min-of-limit=0", "--driver-root", os.environ["STANDIN_DRIVER_ROOT"])
     pairs = zip(["GPU0", "GPU0", "GPU1", "GPU1"], NICS, strict=True)
@@ -64,7 +58,7 @@ def test_a_slow_link_a_downed_link_a_missing_gid_and_an_unreachable_peer_each_fa
     try:
         status, found = probe(f"--peers={HERE},{NOBODY}", "--wait=2", "--devices=rxe0,rxe1,rxe2")
     finally:
-        undo = "ip link set net1 up && ip addr add 192.168.102.1/24 dev net2"
+        undo = f"ip link set net1 up && ip addr add 192.168.102.{GUEST}/24 dev net2"
         subprocess.run(undo, shell=True, check=True)
     assert {key: each["reason"].partition(":")[0] for key, each in found.items()} == {
         ("loopback", "rxe0"): "below 80% of 2.5 Gb/s (the port's rate)",  # as emulated NICs are
@@ -73,3 +67,20 @@ def test_a_slow_link_a_downed_link_a_missing_gid_and_an_unreachable_peer_each_fa
         ("tcp", HERE, NOBODY): "not reached in 2 s",
     }
     assert (status, {each["status"] for each in found.values()}) == (1, {"fail"})
+
+
+class TestWithTheOtherGuest:
+    def test_each_cabled_rail_is_measured_both_ways_and_the_broken_ones_are_named(self):
+        if HERE == SECOND:
+            subprocess.run(["ip", "link", "set", "net3", "down"], check=True)
+        status, found = probe(
+            f"--peers={FIRST},{SECOND}", "--tests=none", "--wait=300", "--min-of-limit=0"
+        )
+        for way in (FIRST, SECOND), (SECOND, FIRST):
+            assert found["tcp", *way]["status"] == "pass"
+            assert measured(found["rail", *way, "rxe0"]) and measured(found["rail", *way, "rxe1"])
+            uncabled, down = found["rail", *way, "rxe2"], found["rail", *way, "rxe3"]
+            assert uncabled["status"] == down["status"] == "fail"
+            assert "can reach each other" in uncabled["cure"]
+            assert down["reason"] == f"{SECOND}: the port is DOWN (Disabled)"
+        assert (status, len(found)) == (1, 10)

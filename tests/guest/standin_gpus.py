@@ -12,4 +12,5 @@ from tests.support.node import StandInNode
 if __name__ == "__main__":
     places = zip(MACHINES["hgx-h100"]().gpus, ["0000:43:00.0", "0000:83:00.0"], strict=False)
     machine = Machine.build(replace(gpu, pci_address=at, pci_bridges=()) for gpu, at in places)
-    StandInCuda(StandInNode(Path(sys.argv[1]), machine).library.parent, machine)
+    cuda = StandInCuda(StandInNode(Path(sys.argv[1]), machine).library.parent, machine)
+    cuda.claim_dma_buf()  # and then exports none, so that the probe must fall back

@@ -1,5 +1,6 @@
 """Which devices, ports and GIDs are measured, and what is expected of them."""
 
+import asyncio
 import contextlib
 from dataclasses import replace
 
@@ -10,8 +11,9 @@ from devplugin.admission.ledger import Ledger
 from devplugin.formats.builtin import MACHINES
 from devplugin.model import InputError, LinkLayer, Machine, PodName, Port
 from devplugin.probe import results, selection
+from devplugin.probe.local import GpuTests
 from devplugin.probe.ports import Routing, survey
-from devplugin.probe.results import Result
+from devplugin.probe.results import Obstacle, Result
 from devplugin.probe.verdicts import Standards, read_baseline
 from tests.support.node import StandInNode, write
 
@@ -118,6 +120,20 @@ def test_the_limit_is_the_port_or_the_slot_but_never_a_link_trained_low(node, sl
     )
     write(functions / NIC.pci_bridges[-1], max_link_speed=f"{slot} GT/s PCIe", max_link_width=lanes)
     assert surveyed(node)[0].limit.gbps == gbps
+
+
+def test_a_gpu_is_paired_with_its_near_nics_and_no_rate_is_due_from_a_far_one(tmp_path):
+    held = Obstacle("held", skipped=True)
+    ports = [*survey(NIC, tmp_path, Routing(), held)]
+
+    async def pairs():
+        tests = GpuTests(None, HGX, HGX.gpus)
+        return {e.subject: (e.status, e.limit) async for e in tests.gpudirect(ports, tmp_path, 1)}
+
+    assert asyncio.run(pairs()) == {
+        (gpu.name, NIC.name): ("skipped", ports[0].limit if gpu is GPU else None)
+        for gpu in HGX.gpus
+    }
 
 
 def test_a_baseline_catches_latency_and_a_device_that_has_gone():

@@ -207,6 +207,7 @@ async def test_each_rail_that_cannot_be_measured_says_at_which_end_and_why():
 async def test_tcp_alone_is_no_pass():
     a, b = nodes(2)
     a.ports = b.ports = []
+    b.own = b.hosts[1] = Host("localhost", b.own.port)
     found, _ = await asyncio.gather(a.run(), b.run())
     assert {*failures(found).values()} == {"the two have no usable rail in common"}
 
