@@ -1,8 +1,9 @@
-"""`devplugin probe` over real verbs. run.sh runs this in its second guest, and the matrix in both."""
+"""`devplugin probe` over real verbs. run.sh runs it in the second guest, and the matrix in both."""
 
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ def probe(*flags):
     }
 
 
+def until_active(nic):
+    end = time.monotonic() + 10
+    while "ACTIVE" not in Path(f"/sys/class/infiniband/{nic}/ports/1/state").read_text():
+        assert time.monotonic() < end
+        time.sleep(0.02)
+
+
 def measured(result):
     return result["status"] == "pass" and result["gbps"] > 0 and result["latency_us"] > 0
 
@@ -60,6 +68,7 @@ def test_a_slow_link_a_downed_link_a_missing_gid_and_an_unreachable_peer_each_fa
     finally:
         undo = f"ip link set net1 up && ip addr add 192.168.102.{GUEST}/24 dev net2"
         subprocess.run(undo, shell=True, check=True)
+        until_active("rxe1")
     assert {key: each["reason"].partition(":")[0] for key, each in found.items()} == {
         ("loopback", "rxe0"): "below 80% of 2.5 Gb/s (the port's rate)",  # as emulated NICs are
         ("loopback", "rxe1"): "the port is DOWN (Disabled)",
