@@ -1,6 +1,6 @@
 """The command line. Each subcommand is a module with a `command`, imported only when it runs."""
 
-import importlib.util
+import importlib
 import os
 from typing import Any
 
@@ -12,20 +12,9 @@ from devplugin.model.errors import printable
 # Read when gRPC is imported. Its notices would land among our log lines, in a format of their own.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-_COMMANDS: tuple[str, ...] = (
-    "serve",
-    "demo",
-    "topo",
-    "explain",
-    "status",
-    "clear",
-    "nvml",
-    "config",
-)
-_COMMANDS += tuple(
-    name
-    for name in ("doctor", "probe", "scheduler", "nodes")
-    if importlib.util.find_spec(f"{__name__}.{name}")
+_COMMANDS = (
+    *("serve", "demo", "topo", "explain", "status", "clear", "nvml", "config"),
+    *("doctor", "probe", "scheduler", "nodes"),
 )
 
 
