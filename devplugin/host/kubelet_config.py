@@ -31,7 +31,7 @@ def read_topology_manager(path: Path) -> dict[str, str]:
     for name, choices in CHOICES.items():
         if (node := values.get(f"topologymanager{name}")) is None:
             continue
-        value = node.value.lower() if isinstance(node.value, str) else "..."
+        value = node.value.strip().lower() if isinstance(node.value, str) else "..."
         if value in choices:
             found[name] = value
         elif value not in ("", "null", "~"):

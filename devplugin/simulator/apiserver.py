@@ -129,7 +129,7 @@ class ApiServer:
         connection.add_done_callback(lambda _: writer.close())
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError, EOFError):
+        with contextlib.suppress(OSError, EOFError, TimeoutError):
             while True:
                 head = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1")
                 length = re.search(r"(?im)^content-length: *(\d+)", head)
@@ -144,7 +144,8 @@ class ApiServer:
                 start += "Content-Type: application/json\r\n"
                 if body is None:
                     writer.write(f"{start}Connection: close\r\n\r\n".encode())
-                    await self._watch(writer, url.path, int(query.get("resourceVersion", 0)))
+                    async with asyncio.timeout(int(query.get("timeoutSeconds", 3600))):
+                        await self._watch(writer, url.path, int(query.get("resourceVersion", 0)))
                     return
                 writer.write(f"{start}Content-Length: {len(body)}\r\n\r\n".encode() + body)
                 await writer.drain()

@@ -29,8 +29,8 @@ async def cluster(machine="hgx-h100", labels=(), **settings):
 
 
 @contextlib.asynccontextmanager
-async def publishing(n, hardware=None, **wanted):
-    async with n.serving(hardware, publish=Publish(**wanted)):
+async def publishing(n, **wanted):
+    async with n.serving(publish=Publish(**wanted)):
         await n.offered()
         yield
 

@@ -4,6 +4,8 @@ from http import HTTPStatus
 
 from devplugin import report
 from devplugin.cluster.writes import NODES
+from devplugin.daemon import main
+from devplugin.daemon.metrics import Counts
 from devplugin.daemon.publishing import Publish, lulls
 from devplugin.model import PodName
 from devplugin.report import format as wire
@@ -64,7 +66,14 @@ async def test_half_a_pod_is_never_published_however_slow_its_admission(monkeypa
 
 
 @in_loop
-async def test_a_refusal_is_one_warning_and_a_deleted_report_comes_back(caplog):
+async def test_a_refusal_is_one_warning_and_a_deleted_report_comes_back(caplog, monkeypatch):
+    counts = Counts()
+    monkeypatch.setattr(main, "Counts", lambda: counts)
+
+    def counted(result):
+        labels = {"kind": "report", "result": result}
+        return counts.registry.get_sample_value("devplugin_publish_writes_total", labels)
+
     async with cluster() as n:
         n.api.write_refusal = HTTPStatus.FORBIDDEN
         async with reporting(n):
@@ -76,6 +85,8 @@ async def test_a_refusal_is_one_warning_and_a_deleted_report_comes_back(caplog):
             await eventually(lambda: published(n))
             undo(n)
             await eventually(lambda: published(n))
+            await eventually(lambda: counted("ok") == 2)
+            assert counted("forbidden") == len(n.api.writes) - 2
             assert not await warnings(n)
 
 
