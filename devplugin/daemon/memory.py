@@ -3,7 +3,7 @@
 import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 from msgspec import Struct
 
@@ -21,6 +21,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 class _Release(Struct, frozen=True, rename="camel"):
     boot_id: str
     until: float
+    version: Literal[1] = 1
 
 
 class Memory:
