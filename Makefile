@@ -68,7 +68,7 @@ chart: .venv/installed-test
 	helm lint --strict deploy/helm/devplugin --kubeconfig /dev/null
 	printf '%s\n' "$$($(RENDER))" | diff -u deploy/devplugin.yaml - \
 		|| { echo 'deploy/devplugin.yaml is stale; run `make manifest`' >&2; exit 1; }
-	$(BIN)/pytest -q tests/deploy/rendered.py
+	$(BIN)/pytest -q tests/deploy/rendered*.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

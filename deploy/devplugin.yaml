@@ -124,10 +124,10 @@ spec:
         app.kubernetes.io/name: devplugin
         app.kubernetes.io/instance: "devplugin"
     spec:
+      priorityClassName: "system-node-critical"
       serviceAccountName: devplugin
       # A Service named devplugin would otherwise set DEVPLUGIN_* variables.
       enableServiceLinks: false
-      priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
       affinity:
@@ -159,15 +159,15 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
             - {name: DEVPLUGIN_CONFIG, value: /etc/devplugin}
             - {name: DEVPLUGIN_CONFIG_MAP, value: "kube-system/devplugin"}
-            - {name: DEVPLUGIN_LISTEN, value: ":9410"}
-            - {name: DEVPLUGIN_EXPOSE_POD_NAMES, value: "false"}
-            - {name: DEVPLUGIN_LOG_FORMAT, value: text}
-            - {name: DEVPLUGIN_LOG_LEVEL, value: info}
             - {name: DEVPLUGIN_SYSFS_ROOT, value: /host/sys}
             # Not /dev, where the plugin would try to open the NICs, which this pod may not do.
             - {name: DEVPLUGIN_DEV_ROOT, value: /host/dev}
             # NVIDIA's runtime then adds NVML and the GPUs' nodes, and lets the pod open them.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: DEVPLUGIN_LISTEN, value: ":9410"}
+            - {name: DEVPLUGIN_EXPOSE_POD_NAMES, value: "false"}
+            - {name: DEVPLUGIN_LOG_FORMAT, value: text}
+            - {name: DEVPLUGIN_LOG_LEVEL, value: info}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           ports:
             - {name: metrics, containerPort: 9410}

@@ -16,9 +16,11 @@ ROCE = yaml.safe_load((ROOT / "deploy/examples/roce/values.yaml").read_text())
 DEVINFO = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 
-def helm(values):
+def helm(values, *flags):
     command = ["helm", "template", "devplugin", CHART, "--kubeconfig", "/dev/null", "-f", "-"]
-    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+    return subprocess.run(
+        [*command, *flags], input=json.dumps(values), capture_output=True, text=True
+    )
 
 
 def render(**values):

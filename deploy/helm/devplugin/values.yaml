@@ -91,6 +91,67 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 
+# What each plugin writes about its node (docs/publishing.md). Any of the three needs Kubernetes 1.30,
+# for the admission policy that confines the writes.
+publish:
+  report: false  # `extender` and `scheduler` turn it on
+  labels: false
+  topology: false  # needs the NodeResourceTopology CRD
+  # The report and the topology read this host file, by default config.yaml in `kubeletDir`.
+  # The pod does not start on a node that lacks it.
+  kubeletConfig: ""
+  # The kubelets' settings, if that file does not have them. With a policy, it is not mounted.
+  topologyManager:
+    policy: ""
+    scope: ""
+
+# An extender for the cluster's own scheduler, which you must point at it (docs/scheduling.md).
+extender:
+  enabled: false
+  port: 9411
+  clusterIP: ""  # a fixed address, for a scheduler that cannot use the cluster's DNS
+  allowFrom: []  # NetworkPolicy peers, the scheduler among them; with none, anyone may call
+  resources:  # of the second scheduler's extender too
+    requests:
+      cpu: 500m
+      memory: 256Mi
+    limits:
+      memory: 2Gi
+
+# A second kube-scheduler with an extender of its own, for pods that name it in `schedulerName`.
+scheduler:
+  enabled: false
+  schedulerName: devplugin
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    tag: ""  # the cluster's version at the time of the install or upgrade
+    pullPolicy: IfNotPresent
+  port: 9413
+  extenderPort: 9412
+  allowFrom: []  # NetworkPolicy peers that may call its extender too, such as Prometheus
+  resources:
+    requests:
+      cpu: 100m
+      memory: 256Mi
+
+# Where the extenders and the second scheduler run.
+controlPods:
+  hostNetwork: false
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+
+# A pod beside each plugin runs `devplugin doctor` once a boot, and keeps the report in its log.
+doctor:
+  enabled: false
+  waitSeconds: 600  # for the driver, the fabric and the links of a node that is starting
+  resources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+    limits:
+      memory: 2Gi
+
 # These two need the Prometheus Operator. `labels` are those that your Prometheus selects.
 podMonitor:
   enabled: false

@@ -27,3 +27,10 @@ Configs are lowered, and their values read as text, because the plugin accepts `
 {{- end -}}
 {{- toJson $needs -}}
 {{- end -}}
+
+{{/* What the plugin publishes, as JSON. A shadow writes nothing, so it gets no right to. */}}
+{{- define "devplugin.publish" -}}
+{{- $parts := pick .Values.publish "report" "labels" "topology" -}}
+{{- $_ := set $parts "report" (or $parts.report .Values.extender.enabled .Values.scheduler.enabled) -}}
+{{- toJson (ternary dict $parts .Values.shadow) -}}
+{{- end -}}

@@ -1,13 +1,12 @@
-{{- $name := include "devplugin.name" . -}}
 {{- $hardware := not .Values.topology -}}
-{{- $driverRoot := and $hardware .Values.driverRoot -}}
-{{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+{{- $image := include "devplugin.image" . -}}
 {{- $needs := include "devplugin.needs" . | fromJson -}}
 {{- $cdiDirs := ternary .Values.cdi.dirs list $needs.readCdi -}}
-{{- $mig := and $hardware $needs.mig -}}
 {{- $gpuSpecs := and .Values.gpuOperator.enabled (not .Values.shadow) -}}
-{{- /* Not all of /sys: a read-only mount leaves the mounts below it, such as cgroups, writable. */ -}}
-{{- $sysfs := list "bus" "class" "devices" "module" -}}
+{{- $publish := include "devplugin.publish" . | fromJson -}}
+{{- $kubeletConfig := and (or $publish.report $publish.topology) (not .Values.publish.topologyManager.policy) -}}
+{{- /* Even a built-in machine's zones have the host's CPUs and memory. */ -}}
+{{- $numaNodes := and $publish.topology (not $hardware) -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -35,44 +34,10 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      serviceAccountName: {{ $name }}
-      # A Service named devplugin would otherwise set DEVPLUGIN_* variables.
-      enableServiceLinks: false
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
-      {{- with and $hardware .Values.runtimeClassName }}
-      runtimeClassName: {{ quote . }}
-      {{- end }}
-      {{- if .Values.hostNetwork }}
-      hostNetwork: true
-      {{- end }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      nodeSelector:
-        {{- merge (dict) (.Values.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
-      {{- if .Values.affinity }}
-      affinity:
-        {{- toYaml .Values.affinity | nindent 8 }}
-      {{- else if and $hardware (not .Values.nodeSelector) }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: devplugin/enabled, operator: In, values: ["true"]}
-              {{- range list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
-              - matchExpressions:
-                  - {key: {{ . }}, operator: In, values: ["true"]}
-                  - {key: devplugin/enabled, operator: NotIn, values: ["false"]}
-              {{- end }}
-      {{- end }}
-      {{- with .Values.tolerations }}
-      tolerations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- include "devplugin.nodePod" . | nindent 6 }}
       {{- if $gpuSpecs }}
       initContainers:
         - name: gpu-specs
@@ -104,11 +69,7 @@ spec:
           args: {{ prepend (.Values.extraArgs | default list) "serve" | toJson }}
           # Variables, not flags, so that `kubectl exec … devplugin status` and `topo` see them too.
           env:
-            - name: DEVPLUGIN_NODE_NAME
-              valueFrom:
-                fieldRef: {fieldPath: spec.nodeName}
-            - {name: DEVPLUGIN_CONFIG, value: /etc/devplugin}
-            - {name: DEVPLUGIN_CONFIG_MAP, value: "{{ .Release.Namespace }}/{{ $name }}"}
+            {{- include "devplugin.nodeEnv" . | nindent 12 }}
             - {name: DEVPLUGIN_LISTEN, value: ":{{ .Values.port }}"}
             - {name: DEVPLUGIN_EXPOSE_POD_NAMES, value: {{ quote .Values.exposePodNames }}}
             - {name: DEVPLUGIN_LOG_FORMAT, value: {{ .Values.logFormat }}}
@@ -120,23 +81,20 @@ spec:
             - {name: DEVPLUGIN_CDI_DIR, value: {{ join ":" . | quote }}}
             {{- end }}
             {{- if $hardware }}
-            - {name: DEVPLUGIN_SYSFS_ROOT, value: /host/sys}
-            # Not /dev, where the plugin would try to open the NICs, which this pod may not do.
-            - {name: DEVPLUGIN_DEV_ROOT, value: /host/dev}
-            {{- if $driverRoot }}
-            - {name: DEVPLUGIN_DRIVER_ROOT, value: /host/driver}
-            {{- end }}
-            # NVIDIA's runtime then adds NVML and the GPUs' nodes, and lets the pod open them.
-            - {name: NVIDIA_VISIBLE_DEVICES, value: {{ if and $driverRoot .Values.privileged }}void{{ else }}all{{ end }}}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
-            {{- if $mig }}
-            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
             {{- end }}
-            {{- else }}
-            - {name: DEVPLUGIN_TOPOLOGY, value: {{ quote .Values.topology }}}
+            {{- range $part := list "report" "labels" "topology" }}
+            {{- if get $publish $part }}
+            - {name: DEVPLUGIN_PUBLISH_{{ upper $part }}, value: "true"}
             {{- end }}
-            {{- with and $hardware .Values.ncclTopologyFile }}
-            - {name: DEVPLUGIN_NCCL_TOPOLOGY, value: /host/nccl-topology.xml}
+            {{- end }}
+            {{- if $numaNodes }}
+            - {name: DEVPLUGIN_SYSFS_ROOT, value: /host/sys}
+            {{- end }}
+            {{- range $key, $value := .Values.publish.topologyManager }}
+            {{- if $value }}
+            - {name: DEVPLUGIN_TOPOLOGY_MANAGER_{{ upper $key }}, value: {{ $value }}}
+            {{- end }}
             {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
@@ -167,85 +125,29 @@ spec:
             {{- toYaml . | nindent 12 }}
           {{- end }}
           securityContext:
-            # The kubelet's sockets belong to root.
-            runAsUser: 0
-            runAsGroup: 0
-            readOnlyRootFilesystem: true
-            {{- if .Values.privileged }}
-            privileged: true
-            {{- else }}
-            allowPrivilegeEscalation: {{ $mig }}
-            capabilities:
-              drop: [ALL]
-              {{- if $mig }}
-              # Without it, NVIDIA's runtime refuses a container that asks to monitor MIG.
-              add: [SYS_ADMIN]
-              {{- end }}
-            seccompProfile:
-              type: RuntimeDefault
-            {{- end }}
-            {{- with .Values.seLinuxOptions }}
-            seLinuxOptions:
-              {{- toYaml . | nindent 14 }}
-            {{- end }}
+            {{- include "devplugin.nodeSecurityContext" . | nindent 12 }}
           volumeMounts:
             # Folders, not sockets: a kubelet that restarts makes new ones.
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
-            - {name: state, mountPath: /var/lib/devplugin}
-            - {name: config, mountPath: /etc/devplugin, readOnly: true}
-            {{- if $hardware }}
-            {{- range $sysfs }}
-            - {name: sys-{{ . }}, mountPath: /host/sys/{{ . }}, readOnly: true}
-            {{- end }}
-            # All of /dev, because /dev/infiniband is made anew when the RDMA drivers reload.
-            - {name: dev, mountPath: /host/dev, readOnly: true}
-            - {name: blank, mountPath: /host/dev/pts, readOnly: true}
-            - {name: blank, mountPath: /host/dev/shm, readOnly: true}
-            {{- end }}
-            {{- if $driverRoot }}
-            # A driver container may mount its files there after this pod has started.
-            - {name: driver, mountPath: /host/driver, readOnly: true, mountPropagation: HostToContainer}
-            {{- end }}
-            {{- with and $hardware .Values.ncclTopologyFile }}
-            - {name: nccl-topology, mountPath: /host/nccl-topology.xml, readOnly: true}
-            {{- end }}
+            {{- include "devplugin.nodeMounts" . | nindent 12 }}
             {{- range $i, $dir := $cdiDirs }}
             - {name: cdi-{{ $i }}, mountPath: {{ quote $dir }}, readOnly: {{ not (and $needs.writeCdi (eq $dir (last $cdiDirs))) }}}
             {{- end }}
             {{- if $needs.multus }}
             - {name: devinfo, mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp}
             {{- end }}
+            {{- if $kubeletConfig }}
+            # Not its folder, which holds every pod's Secrets.
+            - {name: kubelet-config, mountPath: /var/lib/kubelet/config.yaml, readOnly: true}
+            {{- end }}
+            {{- if $numaNodes }}
+            - {name: sys-devices, mountPath: /host/sys/devices, readOnly: true}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
-        - name: device-plugins
-          hostPath: {path: {{ quote .Values.devicePluginDir }}, type: Directory}
-        - name: pod-resources
-          hostPath: {path: {{ printf "%s/pod-resources" .Values.kubeletDir | clean | quote }}, type: Directory}
-        - name: state
-          hostPath: {path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate}
-        - name: config
-          configMap: {name: {{ $name }}}
-        {{- if $hardware }}
-        {{- range $sysfs }}
-        - name: sys-{{ . }}
-          hostPath: {path: /sys/{{ . }}, type: Directory}
-        {{- end }}
-        - name: dev
-          hostPath: {path: /dev, type: Directory}
-        - name: blank
-          emptyDir: {}
-        {{- end }}
-        {{- with $driverRoot }}
-        - name: driver
-          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
-        {{- end }}
-        {{- with and $hardware .Values.ncclTopologyFile }}
-        - name: nccl-topology
-          hostPath: {path: {{ quote . }}, type: File}
-        {{- end }}
+        {{- include "devplugin.nodeVolumes" . | nindent 8 }}
         {{- range $i, $dir := $cdiDirs }}
         - name: cdi-{{ $i }}
           hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}
@@ -257,6 +159,14 @@ spec:
         {{- if $gpuSpecs }}
         - name: host
           hostPath: {path: /, type: Directory}
+        {{- end }}
+        {{- if $kubeletConfig }}
+        - name: kubelet-config
+          hostPath: {path: {{ .Values.publish.kubeletConfig | default (printf "%s/config.yaml" .Values.kubeletDir) | clean | quote }}, type: File}
+        {{- end }}
+        {{- if $numaNodes }}
+        - name: sys-devices
+          hostPath: {path: /sys/devices, type: Directory}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

@@ -1,4 +1,5 @@
 {{- $name := include "devplugin.name" . -}}
+{{- $publish := include "devplugin.publish" . | fromJson -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -20,6 +21,17 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- /* policy.yaml confines these to the plugin's own node. */}}
+  {{- if or $publish.report $publish.labels }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  {{- end }}
+  {{- if $publish.topology }}
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [list, watch, create, patch, delete]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

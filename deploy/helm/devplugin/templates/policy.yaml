@@ -1,0 +1,67 @@
+{{- $name := include "devplugin.name" . -}}
+{{- $publish := include "devplugin.publish" . | fromJson -}}
+{{- if or $publish.report $publish.labels $publish.topology -}}
+{{- if semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version -}}
+  {{- fail (printf "publish, extender and scheduler need Kubernetes 1.30, the first that can confine a plugin's writes to its own node; this is %s, so upgrade it or leave them off" .Capabilities.KubeVersion.Version) -}}
+{{- end -}}
+{{- $labels := list "devplugin/interconnect" "devplugin/gpudirect" "devplugin/nics" "devplugin/link-layer" "nvidia.com/gpu.clique" -}}
+{{- $keys := dict "labels" (ternary $labels list $publish.labels) "annotations" (ternary (list "devplugin/report") list $publish.report) -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "devplugin.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        resources: [nodes]
+        operations: [CREATE, UPDATE, DELETE]
+      - apiGroups: [topology.node.k8s.io]
+        apiVersions: ["*"]
+        resources: [noderesourcetopologies]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - name: is-the-plugin
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"
+  variables:
+    # Empty for a token that is bound to no pod, which may then write nothing.
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+    - name: isNode
+      expression: request.resource.resource == "nodes"
+    {{- range $field, $_ := $keys }}
+    - name: {{ $field }}
+      expression: "[oldObject.metadata.?{{ $field }}.orValue({}), object.metadata.?{{ $field }}.orValue({})]"
+    {{- end }}
+  validations:
+    - expression: variables.node != "" && request.name == variables.node
+      message: devplugin may write only about its own node
+      reason: Forbidden
+    {{- range $field, $ours := $keys }}
+    - expression: >-
+        !variables.isNode || variables.{{ $field }}.all(side, side.all(key,
+        key in {{ toJson $ours }} || variables.{{ $field }}[0][?key] == variables.{{ $field }}[1][?key]))
+      message: devplugin may change only its own {{ $field }}
+      reason: Forbidden
+    {{- end }}
+    - expression: >-
+        !variables.isNode || (object.?spec == oldObject.?spec
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        && object.metadata.?finalizers == oldObject.metadata.?finalizers)
+      message: devplugin may not change a node's spec, owners or finalizers
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "devplugin.labels" . | nindent 4 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+{{- end }}
