@@ -28,6 +28,11 @@ def pytest_addoption(parser):
     add("--node", help="The node to use, if there are several. It must offer no GPU or RDMA NIC.")
     add("--image", default="lab.invalid/devplugin:e2e", help="REPOSITORY:TAG of the plugin.")
     add("--values", type=Path, help="A file of chart values that this cluster needs.")
+    add(
+        "--managers",
+        default="single-numa-node/container",
+        help="POLICY/SCOPE,... to compare the extender with.",
+    )
     add("--lab", action="store_true", help="This runs inside cluster.sh, and may use its kubelet.")
 
 
@@ -41,6 +46,11 @@ def pytest_report_header(config):
     if not config.getoption("lab"):
         return "Without --lab, cases that restart the kubelet or write to the node are deselected."
     return None
+
+
+def pytest_generate_tests(metafunc):
+    if "compared_manager" in metafunc.fixturenames:
+        metafunc.parametrize("compared_manager", metafunc.config.getoption("managers").split(","))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -2,12 +2,35 @@
 
 import contextlib
 import json
+import ssl
 from pathlib import Path
 
-from tests.e2e.cluster import condition, run, until
+import httpx2
+import yaml
+
+from tests.e2e.cluster import PATIENCE_SECONDS, condition, run, until
 
 _SCRIPT = Path(__file__).with_name("cluster.sh")
 _STATIC_PODS = Path("/run/static-pods")
+
+
+def api_client(cluster, token=None):
+    """For what kubectl is too slow for, or adds requests to. By default as the administrator."""
+    config = yaml.safe_load(cluster.kubeconfig.read_text())
+    server, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
+    return httpx2.Client(
+        base_url=server["server"],
+        verify=ssl.create_default_context(cafile=server["certificate-authority"]),
+        headers={"Authorization": f"Bearer {token or user['token']}"},
+        timeout=PATIENCE_SECONDS,
+        trust_env=False,
+    )
+
+
+def resolve_locally(name):
+    """The lab has no DNS and no kube-proxy. Call this before the pod that needs the name starts."""
+    with Path("/etc/hosts").open("a") as hosts:
+        hosts.write(f"127.0.0.1 {name}\n")
 
 
 class Kubelet:

@@ -1,0 +1,123 @@
+"""What the plugin writes about its node, what it may not write, and the doctor beside it."""
+
+# ruff: noqa: F811  # fixtures are imported by name
+
+import contextlib
+import json
+
+import pytest
+
+from devplugin.cluster.writes import NODES, TOPOLOGIES
+from tests.e2e.cluster import until
+from tests.e2e.lab import api_client
+from tests.e2e.pods import GPU, container
+from tests.e2e.whole_cluster import add_node, values  # noqa: F401
+
+pytestmark = pytest.mark.lab
+
+TOPOLOGY = "noderesourcetopologies"
+NOT_ITS_NODE = "devplugin may write only about its own node"
+OWN_LABEL = {"metadata": {"labels": {"devplugin/nics": "99"}}}
+
+
+def test_the_labels_land(cluster, plugin):
+    ours = {
+        "devplugin/interconnect": "nvlink-partial",
+        "devplugin/gpudirect": "true",
+        "devplugin/nics": "4",
+        "devplugin/link-layer": "ethernet",
+    }
+    until(
+        lambda: ours.items() <= cluster.get("node", cluster.node)["metadata"]["labels"].items(),
+        "the labels",
+    )
+
+
+def test_the_topology_is_accepted_and_follows_a_pod(cluster, pods):
+    def free_gpus():
+        zones = cluster.get(TOPOLOGY, cluster.node)["zones"]
+        return [int(r["available"]) for z in zones for r in z["resources"] if r["name"] == GPU]
+
+    until(lambda: free_gpus() == [4, 4], "an idle topology")
+    pods.run(container(gpus=3), strategy="first-fit")
+    until(lambda: free_gpus() == [1, 4], "the topology to show the pod")
+
+
+def test_the_doctor_reports_on_this_boot(cluster, plugin):
+    read = "exec", plugin.name, "--", "cat", "/var/lib/devplugin/doctor.json"
+    report = json.loads(until(lambda: cluster.kubectl(*read), "the doctor's report"))["report"]
+    passed = {check["id"] for check in report["checks"] if check["status"] == "pass"}
+    assert passed >= {"kube.socket", "kube.pod-resources", "kube.permissions"}, report
+
+
+@contextlib.contextmanager
+def writer(cluster, *binding):
+    """Tries writes as the plugin's service account. Admission judges a dry run like any other."""
+    with api_client(
+        cluster, cluster.kubectl("create", "token", "devplugin", *binding).strip()
+    ) as api:
+
+        def refusal(method, path, body=None):
+            headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
+            answer = api.request(method, path, params={"dryRun": "All"}, json=body, headers=headers)
+            return "" if answer.is_success else answer.json()["message"]
+
+        yield refusal
+
+
+@pytest.fixture(scope="module")
+def refusal(cluster, plugin):
+    """With a token that is bound to the plugin's pod, as its own is."""
+    with writer(cluster, "--bound-object-kind=Pod", f"--bound-object-name={plugin.name}") as tried:
+        yield tried
+
+
+def test_the_plugin_may_write_its_own_keys_on_its_own_node_only(cluster, refusal, add_node):
+    add_node("other")
+    removal = {"metadata": {"labels": {"devplugin/nics": None}}}
+    for change in OWN_LABEL, removal, {"metadata": {"annotations": {"devplugin/report": "{}"}}}:
+        assert not refusal("PATCH", f"{NODES}/{cluster.node}", change)
+        assert NOT_ITS_NODE in refusal("PATCH", f"{NODES}/other", change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"metadata": {"labels": {"devplugin/config": "other"}}},
+        {"metadata": {"labels": {"devplugin/enabled": "false"}}},
+        {"metadata": {"labels": {"kubernetes.io/os": "other"}}},
+        {"metadata": {"labels": {"kubernetes.io/os": None}}},
+        {"metadata": {"labels": None}},
+        {"metadata": {"annotations": {"example.com/note": ""}}},
+        {"metadata": {"finalizers": ["example.com/stay"]}},
+        {
+            "metadata": {
+                "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "n", "uid": "u"}]
+            }
+        },
+        {"spec": {"taints": [{"key": "k", "effect": "NoExecute"}]}},
+        {"spec": {"unschedulable": True}},
+    ],
+    ids=json.dumps,
+)
+def test_the_plugin_may_change_nothing_else_of_its_node(cluster, refusal, change):
+    assert "denied request: devplugin may" in refusal("PATCH", f"{NODES}/{cluster.node}", change)
+
+
+def test_a_token_that_names_no_node_may_write_nothing(cluster, plugin):
+    with writer(cluster) as refusal:
+        assert NOT_ITS_NODE in refusal("PATCH", f"{NODES}/{cluster.node}", OWN_LABEL)
+
+
+def test_the_plugin_may_write_its_own_topology_only(cluster, refusal):
+    own = until(lambda: cluster.get(TOPOLOGY, cluster.node), "the topology")
+    other = own | {"metadata": {"name": "other"}}
+    assert NOT_ITS_NODE in refusal("POST", TOPOLOGIES, other)
+    assert NOT_ITS_NODE in refusal("POST", TOPOLOGIES, own | {"metadata": {"generateName": "x"}})
+    cluster.create(other)
+    try:
+        assert NOT_ITS_NODE in refusal("PATCH", f"{TOPOLOGIES}/other", {"zones": []})
+        assert NOT_ITS_NODE in refusal("DELETE", f"{TOPOLOGIES}/other")
+    finally:
+        cluster.kubectl("delete", TOPOLOGY, "other")
+    assert not refusal("DELETE", f"{TOPOLOGIES}/{cluster.node}")
