@@ -18,7 +18,6 @@ from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
 from devplugin.cli.render import doctor_report
-from devplugin.cli.serve import _qualified
 from devplugin.config import Config, loads
 from devplugin.daemon.config_origin import origin
 from devplugin.doctor import Options, Report, examine
@@ -40,14 +39,14 @@ def _seconds(_: click.Context, __: click.Parameter, value: float) -> float:
 
 @click.command("doctor")
 @options.config
-@flag("--config-map", metavar="NAMESPACE/NAME", callback=_qualified, help="As for `serve`.")
+@options.config_map
 @options.hardware
 @options.nccl_topology
 @flag("--proc-root", type=PATH, default="/proc", help="Where /proc is.")
-@flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
+@options.kubelet_dir
 @options.state_dir
-@flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
-@flag("--node-name", help="This node's name in the API server.")
+@options.kubeconfig
+@options.node_name
 @flag(
     "--cuda",
     type=click.Choice(["free", "all", "none"], case_sensitive=False),

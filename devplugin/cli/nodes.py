@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from devplugin.cli import options
-from devplugin.cli.options import PATH, flag
+from devplugin.cli.options import flag
 from devplugin.cluster import ApiError
 from devplugin.cluster.pods import get_pod
 from devplugin.model import InputError, PodName, PodSpec
@@ -24,7 +24,7 @@ _COUNT = click.IntRange(min=0, max=1 << 20)
 
 
 @click.command("nodes")
-@flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
+@options.kubeconfig
 @flag("--by", metavar="LABEL,...", default=_KEYS, help="The tree's levels, widest first.")
 @flag("--gpus", type=_COUNT, default=0, help="Say where a container with so many GPUs fits.")
 @flag("--nics", type=_COUNT, default=0, help="And so many NICs.")

@@ -1,5 +1,6 @@
 """Flags that several commands share. Every flag also reads a `DEVPLUGIN_*` variable."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -52,6 +53,33 @@ def logging(command: F) -> F:
 
 def config(command: F) -> F:
     return flag("--config", type=PATH, help="A YAML config, or a folder of named ones.")(command)
+
+
+def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, str] | None:
+    if not text:
+        return None
+    if not (match := re.fullmatch(r"([-a-z0-9]+)/([-.a-z0-9]+)", text)):
+        raise click.BadParameter(f"{text!r} is not NAMESPACE/NAME")
+    return match[1], match[2]
+
+
+def config_map(command: F) -> F:
+    about = "A ConfigMap of named configs, which `serve` watches."
+    return flag("--config-map", metavar="NAMESPACE/NAME", callback=_qualified, help=about)(command)
+
+
+def kubelet_dir(command: F) -> F:
+    about = "The kubelet's root folder."
+    return flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help=about)(command)
+
+
+def kubeconfig(command: F) -> F:
+    about = "In a pod, the service account is used without it."
+    return flag("--kubeconfig", type=PATH, help=about)(command)
+
+
+def node_name(command: F) -> F:
+    return flag("--node-name", help="This node's name in the API server.")(command)
 
 
 def state_dir(command: F) -> F:

@@ -60,7 +60,7 @@ def _list(name: str, metavar: str, about: str, **settings: Any) -> Callable[[F],
 @flag("--timeout", type=_Number(1, 3600), default=60, help="Seconds for a silent driver or peer.")
 @flag("--wait", type=_SECONDS, default=120, help="Seconds for the peers to start.")
 @flag("--deadline", type=_SECONDS, default=3600, help="Seconds for the whole matrix.")
-@flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
+@options.kubelet_dir
 @options.state_dir
 @options.hardware
 @options.nccl_topology

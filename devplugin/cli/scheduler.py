@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from devplugin.cli import options
-from devplugin.cli.options import PATH, flag
+from devplugin.cli.options import flag
 from devplugin.daemon import logs
 from devplugin.scheduler.main import serve
 
@@ -19,7 +19,7 @@ from devplugin.scheduler.main import serve
     callback=options.address,
     help="For /filter, /prioritize, /metrics and the probes.",
 )
-@flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
+@options.kubeconfig
 @options.logging
 def command(
     listen: tuple[str, int] | None, kubeconfig: Path | None, log_format: str, log_level: str

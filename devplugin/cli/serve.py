@@ -1,7 +1,6 @@
 """`devplugin serve`: the plugin itself."""
 
 import asyncio
-import re
 from pathlib import Path
 
 import click
@@ -16,25 +15,12 @@ from devplugin.hardware import Roots
 from devplugin.host.kubelet_config import CHOICES
 
 
-def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, str] | None:
-    if not text:
-        return None
-    if not (match := re.fullmatch(r"([-a-z0-9]+)/([-.a-z0-9]+)", text)):
-        raise click.BadParameter(f"{text!r} is not NAMESPACE/NAME")
-    return match[1], match[2]
-
-
 @click.command("serve")
 @options.config
-@flag(
-    "--config-map",
-    metavar="NAMESPACE/NAME",
-    callback=_qualified,
-    help="Watch this ConfigMap of named configs.",
-)
+@options.config_map
 @options.hardware
 @options.nccl_topology
-@flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help="The kubelet's root folder.")
+@options.kubelet_dir
 @options.state_dir
 @flag(
     "--cdi-dir",
@@ -52,8 +38,8 @@ def _qualified(_: click.Context, __: click.Parameter, text: str | None) -> tuple
 )
 @flag("--expose-pod-names", is_flag=True, help="Name the pods that hold devices in /metrics.")
 @flag("--shadow", is_flag=True, help="Register nothing; judge the running pods' placements.")
-@flag("--kubeconfig", type=PATH, help="In a pod, the service account is used without it.")
-@flag("--node-name", help="This node's name in the API server.")
+@options.kubeconfig
+@options.node_name
 @flag("--publish-report", is_flag=True, help="Annotate the Node for `scheduler` and `nodes`.")
 @flag("--publish-labels", is_flag=True, help="Label the Node with its interconnect and NICs.")
 @flag("--publish-topology", is_flag=True, help="Keep the node's NodeResourceTopology.")
