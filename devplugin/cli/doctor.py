@@ -120,7 +120,9 @@ async def _examine(
 ) -> Report:
     """With the config that `serve` would pick for this node."""
     async with contextlib.AsyncExitStack() as cleanup:
-        if api := cluster.connect(kubeconfig, node_name):
+        # A job's pod has a service account too, but it is not the plugin's.
+        asked = kubeconfig or node_name or settings.config_map
+        if api := cluster.connect(kubeconfig, node_name) if asked else None:
             cleanup.push_async_callback(api.close)
         if source := origin(config, api, settings.config_map):
             cleanup.push_async_callback(source.close)

@@ -23,6 +23,7 @@ class Unknown:
 
 
 DESCRIBED = Unknown("the machine is only described")
+NO_KUBELET = Unknown("no kubelet")
 
 
 def need(fact: T | Unknown) -> T:
@@ -146,6 +147,11 @@ class Facts:
     @property
     def machine(self) -> Machine:
         return self.snapshot.machine
+
+    @property
+    def in_job(self) -> bool:
+        """In a pod other than the plugin's: it has only some of the node's devices."""
+        return self.in_pod and self.holdings == NO_KUBELET
 
     @property
     def nics_hang(self) -> bool:

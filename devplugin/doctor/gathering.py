@@ -62,7 +62,9 @@ async def gather(
     )
     has_gpus = isinstance(system, Kernel) and bool(system.gpu_addresses)
     offers = offer(snapshot, config, gpus_on_bus=has_gpus)
-    away = await _read("the kubelet", lambda: kubernetes.out_of_reach(options.kubelet_dir), seconds)
+    away = await _read(
+        "the kubelet", lambda: kubernetes.out_of_reach(options.kubelet_dir, proc), seconds
+    )
     facts = Facts(
         config=config,
         snapshot=snapshot,

@@ -8,7 +8,7 @@ import yaml
 from msgspec import structs
 
 from devplugin.config import loads
-from devplugin.doctor.facts import Addresses, Holdings, Interface, Memlock, Unknown
+from devplugin.doctor.facts import NO_KUBELET, Addresses, Holdings, Interface, Memlock, Unknown
 from devplugin.doctor.sources.kubernetes import CONFIG_MAP_VERBS, PERMISSIONS
 from devplugin.doctor.table import CHECKS
 from devplugin.formats.builtin import MACHINES
@@ -117,6 +117,8 @@ RIVAL = part("plugin_folder", other_sockets=frozenset(["nvidia-gpu.sock"]))
 NO_IMEX = part("snapshot", nvidia_nodes=frozenset())
 GEFORCE = devices(GPUS, product="NVIDIA GeForce RTX 4090")
 NO_ADDRESS = detail("mlx5_4", roce_v2_gids=(LINK_LOCAL,))
+NO_LINKS = [vitals(gpu, nvlinks=0) for gpu in GPUS]
+IN_JOB = given(in_pod=True, holdings=NO_KUBELET)
 
 # The check, its status, words of its finding, and the changes that lead there.
 # fmt: off
@@ -126,6 +128,10 @@ CASES = [
      devices(["mlx5_1"], ports=(Port(number=1, state="INIT"),))),
     ("rdma.ports", "warn", "nics.exclude", same_card, detail("mlx5_9", counters={})),
     ("rdma.ports", "fail", "mlx5_9", same_card),
+    ("rdma.ports", "warn", "mlx5_4", devices(["mlx5_4"], ports=(DOWN,)),
+     detail("mlx5_4", counters={})),
+    ("rdma.ports", "fail", "mlx5_1", devices(["mlx5_1"], ports=(DOWN,)),
+     detail("mlx5_1", counters={})),
     ("rdma.ports", "pass", "", devices(["mlx5_1"], ports=(DOWN,)),
      config("nics: {exclude: [{name: [mlx5_1]}]}")),
     ("rdma.ports", "warn", "0000:1b:00.0", part("snapshot", machine=Machine.build()),
@@ -145,6 +151,9 @@ CASES = [
     ("rdma.gids", "skipped", "host's network", NO_ADDRESS),
     ("rdma.device-nodes", "fail", "ib_uverbs", devices(["mlx5_0"], uverbs=None)),
     ("rdma.device-nodes", "fail", "--dev-root", part("kernel", dev_nodes=frozenset())),
+    ("rdma.device-nodes", "pass", "", IN_JOB,
+     part("kernel", dev_nodes=frozenset(["infiniband/uverbs1"]))),
+    ("rdma.device-nodes", "warn", "limits", IN_JOB, part("kernel", dev_nodes=frozenset())),
     ("rdma.device-nodes", "warn", "rdma_ucm", part("snapshot", rdma_cm=False)),
     ("rdma.memlock", "fail", "64 KiB", given(memlock=Memlock(limit=65536))),
     ("rdma.memlock", "warn", "pods inherit", given(memlock=Memlock(limit=65536), in_pod=True)),
@@ -154,6 +163,10 @@ CASES = [
      network(lo="127.0.0.1", cni0="10.244.0.1", eth0="fe80::1")),
     ("net.socket-ifname", "warn", "choose cilium_host",
      network(cilium_host="10.244.0.1", eth0="10.0.0.1")),
+    ("net.socket-ifname", "warn", "choose br-243c0eb3681f",
+     network(**{"br-243c0eb3681f": "172.18.0.1"}, eth0="10.0.0.1")),
+    ("net.socket-ifname", "pass", "IFNAME==lom1", network("lom1", lo="127.0.0.1", lom1="10.0.0.1"),
+     given(nccl_env={"NCCL_SOCKET_IFNAME": "lom1"})),
     ("net.socket-ifname", "pass", "IFNAME==eth1",
      network("eth1", docker0="172.17.0.1", eth0="10.1.0.1", eth1="10.0.0.1")),
     ("net.socket-ifname", "fail", "matches no", HOST, given(nccl_env={"NCCL_SOCKET_IFNAME": "ib"})),
@@ -171,6 +184,8 @@ CASES = [
     ("gpudirect.pcie-link", "warn", "16 GT/s, not 32", pcie("mlx5_4", speed_gts=16)),
     ("gpudirect.pcie-link", "warn", "GPU3: its slot has only 8", pcie("GPU3", width=8),
      pcie("GPU3", 1, max_width=8)),
+    ("gpudirect.pcie-link", "warn", "x8, not x16", devices(["mlx5_4", "mlx5_9"], model="1021"),
+     pcie("mlx5_4", width=8), pcie("mlx5_9", width=8)),
     ("gpudirect.pcie-link", "pass", "", pcie("mlx5_4", width=8), pcie("mlx5_4", 1, max_width=8)),
     ("gpudirect.pcie-link", "pass", "", pcie("GPU3", 2, width=1), IN_VM),
     ("gpudirect.pcie-link", "pass", "", pcie("GPU3", width=1), devices(GPUS, product="GH200")),
@@ -188,11 +203,17 @@ CASES = [
     ("gpudirect.gdrdrv", "fail", "modprobe gdrdrv", config("gpus: {handover: {gdrcopy: true}}")),
     ("gpudirect.gdrdrv", "warn", "/dev/gdrdrv", part("kernel", modules=frozenset(["gdrdrv"]))),
     ("gpu.driver", "fail", "0000:ee:00.0", part("kernel", gpu_addresses=("0000:ee:00.0",))),
+    ("gpu.driver", "pass", "", part("kernel", gpu_addresses=("0000:ee:00.0",)), IN_JOB),
     ("gpu.faults", "fail", "GPU5: a bad memory row", vitals("GPU5", remap_failed=True)),
     ("gpu.nvlinks", "fail", "GPU5: 16 of 18", vitals("GPU5", nvlinks=16)),
     ("gpu.nvlinks", "fail", "GPU5: 0 of 18", vitals("GPU5", nvlinks=0)),
+    *(("gpu.nvlinks", "warn", "no NVLink is active", *NO_LINKS, devices(GPUS, product=product))
+      for product in ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA B200", "A100-SXM4-80GB")),
+    ("gpu.nvlinks", "skipped", "no GPU has", *NO_LINKS, devices(GPUS, product="NVIDIA H200 NVL")),
     ("gpu.nvlinks", "pass", "", vitals("GPU5", nvlinks=0), devices(["GPU5"], mig=())),
     ("gpu.fabric", "fail", "fabricmanager", vitals("GPU5", fabric_ready=False)),
+    ("gpu.fabric", "fail", "switch trays", vitals("GPU5", fabric_ready=False),
+     devices(GPUS, product="NVIDIA GB200")),
     ("gpu.fabric", "warn", "a.1, a.2", vitals("GPU0", fabric_ready=True),
      vitals("GPU1", fabric_ready=True), devices(["GPU0"], clique="a.1"),
      devices(["GPU1"], clique="a.2")),
@@ -209,10 +230,12 @@ CASES = [
     ("kube.permissions", "warn", "Events", given(permissions={("events", "create"): False})),
     ("kube.rivals", "fail", GPU, RIVAL, part("plugin_folder", served=frozenset([GPU]))),
     ("kube.rivals", "warn", GPU, RIVAL),
+    ("kube.rivals", "warn", GPU, part("plugin_folder", other_sockets=frozenset(["nvidia.sock"]))),
     ("kube.rivals", "warn", "rdma/hca",
      part("plugin_folder", registered={"rdma/hca": frozenset("012")})),
     ("kube.rivals", "pass", "", RIVAL, config("gpus: {resource: example.com/gpu}")),
     ("kube.dev-char", "warn", "nvidia0", part("kernel", char_links={"nvidia0": False})),
+    ("kube.dev-char", "skipped", "job", part("kernel", char_links={"nvidia0": False}), IN_JOB),
     ("plugin.warnings", "warn", "GPU9", config("health: {cordon: [GPU9]}")),
 ]
 # fmt: on

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from devplugin.cli import main
+from devplugin.cluster import credentials
 from devplugin.model import Port
 from tests.doctor.sound import SoundNode
 from tests.support.node import write
@@ -72,6 +73,13 @@ def test_bad_input_names_its_flag(flag):
     result = doctor(flag)
     assert result.exit_code == 2
     assert flag.partition("=")[0] in result.stderr
+
+
+def test_a_jobs_pod_needs_no_node_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(credentials, "_is_in_cluster", lambda: True)
+    write(tmp_path / "class")
+    result = doctor(f"--sysfs-root={tmp_path}", f"--dev-root={tmp_path}")
+    assert (result.exit_code, "no API server was given" in result.stdout) == (0, True)
 
 
 def test_a_container_stays_even_after_an_error_and_ends_cleanly():

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from devplugin.doctor.examination import judge
-from devplugin.doctor.facts import Holdings, Unknown
+from devplugin.doctor.facts import NO_KUBELET, Holdings, Unknown
 from devplugin.doctor.findings import Skip
 from devplugin.doctor.sources import cuda
-from devplugin.doctor.sources.kubernetes import NO_KUBELET
 from tests.doctor.sound import DRIVER, results, text
 from tests.support.cuda import StandInCuda
 from tests.support.node import CRASH, HANG

@@ -7,18 +7,20 @@ import socket
 from http import HTTPStatus
 
 import msgspec
+import pytest
 
 from devplugin.admission.ledger import Ledger
 from devplugin.cluster import connect
 from devplugin.config import Config
 from devplugin.doctor import examination, gathering
 from devplugin.doctor.facts import Unknown
-from devplugin.doctor.sources import kubernetes, network
+from devplugin.doctor.sources import kernel, kubernetes, network
+from devplugin.hardware import Roots
 from devplugin.kubelet.folder import Folder
 from devplugin.simulator import ApiServer
 from tests.doctor.sound import SoundNode, pci_config, results, text, troubles
 from tests.support.node import DRIVER_NOT_LOADED, write
-from tests.support.plugin import GPU, NIC, container, in_loop, pod, served
+from tests.support.plugin import GPU, NIC, container, in_loop, pod, served, short_folder
 
 
 def test_faults_in_the_files_reach_their_checks(tmp_path):
@@ -121,9 +123,41 @@ async def test_the_kubelet_tells_of_holders_and_rivals(tmp_path):
         assert (found.other_sockets, found.registered) == ({"nvidia-gpu.sock"}, {NIC: {"0"}})
 
         await kubelet.stop()
-        assert kubernetes.out_of_reach(kubelet.root) is None
+        assert kubernetes.out_of_reach(kubelet.root, tmp_path) is None
         assert not kubernetes.plugin_folder(folder, []).kubelet_listens
         assert (await kubernetes.holdings(kubelet.root, Ledger(), 5)).error == "unreachable"
+
+
+def test_a_rival_is_seen_in_the_kubelets_plugin_registry():
+    with short_folder() as root, socket.socket(socket.AF_UNIX) as live:
+        write(registry := root / "plugins_registry")
+        live.bind(str(registry / "rdma_hca.sock"))
+        live.listen()
+        with socket.socket(socket.AF_UNIX) as dead:
+            dead.bind(str(registry / "hca.sock"))
+        assert kubernetes.plugin_folder(Folder(root), [NIC]).other_sockets == {"rdma_hca.sock"}
+
+
+def test_cuda_is_not_started_when_the_kubelet_has_another_folder(tmp_path):
+    node = SoundNode(tmp_path, "gb200")
+    write(node.proc / "700", comm="kubelite")
+    found = results(asyncio.run(gathering.gather(node.options(), Config(), None)))
+    assert "correct --kubelet-dir" in text(found["kube.socket"])
+    assert "--cuda all" in text(found["cuda.start"])
+
+
+@pytest.mark.parametrize(
+    ("vendor", "product", "in_vm"),
+    [
+        ("Amazon EC2", "p6e-gb200.36xlarge", True),
+        ("Amazon EC2", "g5g.metal", False),
+        ("Google", "Google Compute Engine", True),
+        ("Supermicro", "ARS-111GL-NHR", False),
+    ],
+)
+def test_an_arm_vm_is_known_by_its_maker(tmp_path, vendor, product, in_vm):
+    write(tmp_path / "class/dmi/id", sys_vendor=vendor, product_name=product)
+    assert kernel.kernel(Roots(sysfs=tmp_path, dev=tmp_path), tmp_path).in_vm is in_vm
 
 
 class Reviewer(ApiServer):

@@ -3,7 +3,7 @@
 import itertools
 from pathlib import PurePath
 
-from devplugin.doctor.checks.gpus import FABRIC_MANAGER
+from devplugin.doctor.checks.gpus import fabric_cure
 from devplugin.doctor.facts import Facts, Kernel, need
 from devplugin.doctor.findings import Findings, Skip, fail, ok
 from devplugin.hardware import cuda
@@ -35,7 +35,7 @@ def _cure(outcome: CudaStart, facts: Facts) -> str:
     module = f"the kernel module {loaded}".strip()
     match outcome.code:
         case cuda.SYSTEM_NOT_READY:
-            return f"the NVLink fabric is not ready: {FABRIC_MANAGER}"
+            return f"the NVLink fabric is not ready: {fabric_cure(facts)}"
         case cuda.DRIVER_MISMATCH if any("compat" in part for part in library.parts[-3:-1]):
             return f"{library} is a stale compat library, unfit for {module}: {_DROP_COMPAT}"
         case cuda.DRIVER_MISMATCH:

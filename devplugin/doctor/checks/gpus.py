@@ -1,8 +1,10 @@
 """What NVML says of the GPUs and their NVLink fabric."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from devplugin.doctor.checks.gpudirect import ON_GRACE, is_a
 from devplugin.doctor.facts import DESCRIBED, Facts, need
 from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.health import findings as health
@@ -12,7 +14,14 @@ from devplugin.model.snapshot import IMEX_CHANNEL
 
 NO_NVML = "No GPUs were found", "no GPU is known yet"
 """Parts of discovery's warnings that say why NVML lists nothing."""
-FABRIC_MANAGER = "start nvidia-fabricmanager, of the driver's version, and read its log"
+_ON_A_BOARD = re.compile(r"SXM|HBM3$|\b(H20|H200|H800|G?B[23]00)$")
+"""Products that always have NVLink. From Hopper on, their names do not say SXM."""
+
+
+def fabric_cure(facts: Facts) -> str:
+    if any(is_a(ON_GRACE, gpu) for gpu in facts.machine.gpus):
+        return "check the rack's NVLink switch trays, which run Fabric Manager, and its partitions"
+    return "start nvidia-fabricmanager, of the driver's version, and read its log"
 
 
 def _read(facts: Facts) -> Iterator[tuple[Gpu, Vitals]]:
@@ -24,6 +33,9 @@ def _read(facts: Facts) -> Iterator[tuple[Gpu, Vitals]]:
 
 def driver(facts: Facts) -> Findings:
     kernel, listed = need(facts.kernel), {gpu.pci_address for gpu in facts.machine.gpus}
+    if facts.in_job:
+        yield ok(f"NVML lists {len(facts.gpus())} GPUs in this pod")
+        return
     if kernel.gpu_addresses and not listed:
         causes = [text for text in facts.snapshot.warnings if any(p in text for p in NO_NVML)]
         cure = "load NVIDIA's driver; in a pod, check the runtime class or --driver-root"
@@ -53,10 +65,10 @@ def nvlinks(facts: Facts) -> Findings:
     if any(gpu.mig is not None for gpu in machine.gpus) and not switched:
         raise Moot("MIG mode turns NVLinks off")
     if not any(active.values()):
-        on_a_board = [gpu.name for gpu in active if "SXM" in (gpu.product or "")]
+        on_a_board = [gpu.name for gpu in active if is_a(_ON_A_BOARD, gpu)]
         if len(on_a_board) < 2 or need(facts.kernel).in_vm:
             raise Moot("no GPU has an active NVLink")
-        yield warn("no NVLink is active", FABRIC_MANAGER, *on_a_board)
+        yield warn("no NVLink is active", fabric_cure(facts), *on_a_board)
     for gpu, count in active.items():
         most = max(n for other, n in active.items() if other.product == gpu.product)
         seen = f"{count} of {most} NVLinks are active"
@@ -72,7 +84,7 @@ def fabric(facts: Facts) -> Findings:
     if not members:
         raise Moot("these GPUs report no fabric state")
     if waiting := [gpu.name for gpu, ready in members.items() if not ready]:
-        yield fail("it has not joined the NVLink fabric", FABRIC_MANAGER, *waiting)
+        yield fail("it has not joined the NVLink fabric", fabric_cure(facts), *waiting)
     cliques = sorted({gpu.clique for gpu in members if gpu.clique})
     if len(cliques) > 1:
         seen = f"the GPUs are in different cliques: {', '.join(cliques)}"

@@ -37,7 +37,7 @@ def permissions(facts: Facts) -> Findings:
             say = fail if resource == "pods" else warn
             seen = f"not allowed on {resource}, so {_WITHOUT[resource]}"
             yield say(seen, "apply the chart's roles and their bindings", verb)
-    yield ok("these credentials may do all that the plugin does")
+    yield ok("these credentials may do what the plugin needs, publishing aside")
 
 
 def rivals(facts: Facts) -> Findings:
@@ -63,11 +63,13 @@ def _socket_names(resource: str) -> list[str]:
     domain, _, name = resource.partition("/")
     names = [f"{name}.sock", f"{domain}_{name}.sock"]
     names += [f"nvidia-{name}.sock"] * (domain == "nvidia.com")
-    return names + ["nvidiaGPU*.sock"] * (resource == "nvidia.com/gpu")
+    return names + ["nvidia.sock", "nvidiaGPU*.sock"] * (resource == "nvidia.com/gpu")
 
 
 def char_links(facts: Facts) -> Findings:
     facts.gpus()
+    if facts.in_job:
+        raise Moot("a job's pod does not see the host's /dev/char")
     if not (links := need(facts.kernel).char_links):
         raise Skip("the device root has no character devices of NVIDIA's")
     if missing := [node for node, linked in links.items() if not linked]:

@@ -1,6 +1,7 @@
 """Interfaces, and what to tell NCCL on the host's network."""
 
 import ipaddress
+import re
 from collections.abc import Mapping
 from statistics import median_high
 
@@ -11,10 +12,23 @@ from devplugin.handover.nccl import selected
 from devplugin.model import LinkLayer, Nic
 
 _NODE_LOCAL = (
-    *("lo", "docker", "virbr", "veth", "dummy", "tun", "tap", "tailscale", "tmfifo", "usb"),
+    *(
+        "podman",
+        "nerdctl",
+        "docker",
+        "virbr",
+        "veth",
+        "dummy",
+        "tun",
+        "tap",
+        "tailscale",
+        "tmfifo",
+        "usb",
+    ),
     *("cni", "cali", "cilium", "lxc", "flannel", "vxlan", "genev", "weave", "antrea", "ovn"),
     *("ovs", "kube-", "nodelocaldns", "eni", "gke", "azv"),
 )
+_LOOPBACK_OR_DOCKER_BRIDGE = re.compile(r"lo|br-[0-9a-f]{12}")
 _TUNNELS = "vxlan", "geneve", "wireguard"
 _NCCL_PASSES_OVER = "docker", "lo", "virbr"
 
@@ -54,6 +68,7 @@ def socket_ifname(facts: Facts) -> Findings:
         name
         for name in up
         if not name.startswith(_NODE_LOCAL)
+        and not _LOOPBACK_OR_DOCKER_BRIDGE.fullmatch(name)
         and known[name].kind not in _TUNNELS
         and not ipaddress.ip_address(addresses.by_interface[name]).is_link_local
     ]

@@ -1,6 +1,6 @@
 """Whether PCIe links have trained to all that they can."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from devplugin.doctor.checks.gpudirect import CONSUMER, ON_GRACE, is_a
@@ -33,20 +33,22 @@ def links(facts: Facts) -> Findings:
     found = [link for link in found if not (in_vm and link.switch)]
     if not found:
         raise Skip("no PCIe link shows its width")
+    rails = facts.rails() if any(isinstance(d, Nic) for d in devices) else set()
     for link in found:
         width, name = link.lower.width, link.device.name
         if link.switch and width < link.most_lanes:
             seen = f"the PCIe link of switch {link.switch} is x{width}, not x{link.most_lanes}"
             yield warn(seen, _RESEAT, name)
         elif not link.switch:
-            alike = (x for x in found if not x.switch and _model(x.device) == _model(link.device))
+            kind = _kind(link.device, rails)
+            alike = (x for x in found if not x.switch and _kind(x.device, rails) == kind)
             odd = any(other.lower.width > width for other in alike)
             yield from _judge_own(link, facts, odd and not in_vm, in_vm)
     yield ok("every PCIe link is as wide as both its ends allow")
 
 
 def _judge_own(link: _Link, facts: Facts, odd: bool, in_vm: bool) -> Findings:
-    """`odd` is true if another device of its model has a wider link."""
+    """`odd` is true if another device of its kind has a wider link."""
     device, lower = link.device, link.lower
     odd = odd and not is_a(CONSUMER, device)
     if lower.width < link.most_lanes:
@@ -63,10 +65,11 @@ def _judge_own(link: _Link, facts: Facts, odd: bool, in_vm: bool) -> Findings:
         yield warn(seen, _RESEAT, device.name)
 
 
-def _model(device: Device) -> str | None:
+def _kind(device: Device, rails: Set[str]) -> object:
+    """A storage NIC may be of the rails' model, and in a narrower slot by design."""
     if isinstance(device, Gpu):
         return device.product
-    return device.model if isinstance(device, Nic) else None
+    return (device.model, device.id in rails) if isinstance(device, Nic) else None
 
 
 def _links_above(device: Device, functions: Mapping[str, PcieFunction]) -> Iterator[_Link]:

@@ -41,15 +41,22 @@ def ports(facts: Facts) -> Findings:
 
 
 def _may_be_spare(facts: Facts, nic: Nic, port: Port) -> bool:
-    """It has not been seen to go down, and another port of its card is up."""
+    """It has not been seen to go down, and its card, or every GPU, has another that is up."""
     detail = None if isinstance(facts.ports, Unknown) else facts.ports.get((nic.id, port.number))
     if port.state != "DOWN" or (detail and detail.counters.get("link_downed")):
         return False
-    if any(other.active for other in nic.ports):
+    if _is_up(nic):
         return facts.config.health.port_down == "degraded"
+    near = [facts.near_nics(gpu) for gpu in facts.machine.gpus]
+    if near and all(nic not in nics and any(map(_is_up, nics)) for nics in near):
+        return True
     slot = (nic.pci_address or "")[:-1]
     card = (each for each in facts.machine.nics if slot and (each.pci_address or "")[:-1] == slot)
-    return any(other.active for each in card for other in each.ports)
+    return any(map(_is_up, card))
+
+
+def _is_up(nic: Nic) -> bool:
+    return any(port.active for port in nic.ports)
 
 
 def _port_cure(port: Port) -> str:
@@ -139,6 +146,11 @@ def _has_address(table: Sequence[str]) -> bool:
 
 def device_nodes(facts: Facts) -> Findings:
     nics, nodes = facts.nics(), need(facts.kernel).dev_nodes
+    if facts.in_job:  # sysfs lists the NICs of other pods too
+        nics = [nic for nic in nics if f"infiniband/{nic.uverbs}" in nodes]
+    if not nics:
+        yield warn("this pod has no uverbs node", "if it needs RDMA, ask for NICs in its limits")
+        return
     for nic in nics:
         if not nic.uverbs:
             yield fail("it has no uverbs device", "modprobe ib_uverbs", nic.name)

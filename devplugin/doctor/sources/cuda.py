@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from devplugin.doctor.facts import CudaTrial, Facts, Holdings
+from devplugin.doctor.facts import NO_KUBELET, CudaTrial, Facts, Holdings
 from devplugin.doctor.findings import Skip
-from devplugin.doctor.sources.kubernetes import NO_KUBELET
 from devplugin.hardware.child import Child, ChildGone
 from devplugin.hardware.messages import CudaStart
 from devplugin.model import Gpu

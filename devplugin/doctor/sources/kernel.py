@@ -12,7 +12,9 @@ _INFINIBAND_CLASS = "0x0207"
 _RUNTIMES = "containerd", "crio"
 _CAP_IPC_LOCK = 14
 _HYPERVISOR_FLAG = re.compile(r"^flags\s*:.* hypervisor\b", re.MULTILINE)
-_VM_MAKERS = re.compile(r"QEMU|KVM|VMware|Virtual Machine")  # Arm has no such flag
+_VM_MAKERS = re.compile(  # Arm has no such flag
+    r"QEMU|KVM|VMware|Virtual Machine|OpenStack|Google Compute Engine|Amazon EC2(?!.*metal)"
+)
 
 
 def kernel(roots: Roots, proc: Path) -> Kernel:

@@ -10,13 +10,14 @@ import msgspec
 
 from devplugin.admission.ledger import Ledger, SavedLedger
 from devplugin.cluster import Api, ApiError
-from devplugin.doctor.facts import Holdings, PluginFolder, Unknown
+from devplugin.doctor.facts import NO_KUBELET, Holdings, PluginFolder, Unknown
 from devplugin.host.files import read_text
 from devplugin.kubelet import PodResources, Unavailable
 from devplugin.kubelet.folder import Folder
+from devplugin.kubelet.process import kubelet_runs
+from devplugin.kubelet.sockets import is_dead
 from devplugin.model import InputError
 
-NO_KUBELET = Unknown("no kubelet")
 PERMISSIONS = {"pods": ("get", "list", "watch"), "nodes": ("list", "watch"), "events": ("create",)}
 CONFIG_MAP_VERBS = "list", "watch"
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -38,21 +39,27 @@ class _Review(msgspec.Struct):
     status: _Verdict
 
 
-def out_of_reach(kubelet_dir: Path) -> Unknown | None:
+def out_of_reach(kubelet_dir: Path, proc: Path) -> Unknown | None:
     """Why the kubelet cannot be judged from here."""
     try:
         present = {"device-plugins", "pod-resources"} & {p.name for p in kubelet_dir.iterdir()}
     except (FileNotFoundError, NotADirectoryError):
-        return NO_KUBELET
+        present = set()
     except PermissionError:
         present = {""}
     if not all(os.access(kubelet_dir / name, os.R_OK | os.X_OK) for name in present):
         return Unknown(f"{kubelet_dir} may not be read; run as root")
+    if not present and kubelet_runs(proc):
+        return Unknown(f"a kubelet runs, but not in {kubelet_dir}; correct --kubelet-dir")
     return None if present else NO_KUBELET
 
 
 def plugin_folder(folder: Folder, resources: Iterable[str]) -> PluginFolder:
     live = folder.listening() if folder.path.exists() else set()
+    others = {name for name in live if not name.startswith("devplugin-")}
+    # Mellanox's and the SR-IOV group's plugins serve there, whenever that folder exists.
+    registry = folder.path.with_name("plugins_registry").glob("*.sock")
+    others |= {path.name for path in registry if path.is_socket() and not is_dead(path)}
     registered = {}
     with contextlib.suppress(InputError, msgspec.DecodeError, RecursionError):
         text = read_text(folder.path / "kubelet_internal_checkpoint")
@@ -60,8 +67,7 @@ def plugin_folder(folder: Folder, resources: Iterable[str]) -> PluginFolder:
     return PluginFolder(
         kubelet_listens=folder.kubelet_socket.name in live,
         served=frozenset(r for r in resources if folder.rivals(folder.new_socket(r)) & live),
-        other_sockets=frozenset(name for name in live if not name.startswith("devplugin-"))
-        - {folder.kubelet_socket.name},
+        other_sockets=frozenset(others - {folder.kubelet_socket.name}),
         registered={resource: ids for resource, ids in registered.items() if ids},
     )
 
