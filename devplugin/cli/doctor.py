@@ -16,7 +16,7 @@ import msgspec
 from devplugin import cluster
 from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
-from devplugin.cli.options import PATH, flag
+from devplugin.cli.options import flag
 from devplugin.cli.render import doctor_report
 from devplugin.config import Config, loads
 from devplugin.daemon.config_origin import origin
@@ -42,7 +42,7 @@ def _seconds(_: click.Context, __: click.Parameter, value: float) -> float:
 @options.config_map
 @options.hardware
 @options.nccl_topology
-@flag("--proc-root", type=PATH, default="/proc", help="Where /proc is.")
+@options.proc_root
 @options.kubelet_dir
 @options.state_dir
 @options.kubeconfig

@@ -73,6 +73,10 @@ def kubelet_dir(command: F) -> F:
     return flag("--kubelet-dir", type=PATH, default="/var/lib/kubelet", help=about)(command)
 
 
+def proc_root(command: F) -> F:
+    return flag("--proc-root", type=PATH, default="/proc", help="Where /proc is.")(command)
+
+
 def kubeconfig(command: F) -> F:
     about = "In a pod, the service account is used without it."
     return flag("--kubeconfig", type=PATH, help=about)(command)

@@ -63,6 +63,7 @@ def _list(name: str, metavar: str, about: str, **settings: Any) -> Callable[[F],
 @options.kubelet_dir
 @options.state_dir
 @options.hardware
+@options.proc_root
 @options.nccl_topology
 @options.output
 def command(
@@ -86,6 +87,7 @@ def command(
         roots=roots,
         kubelet_dir=given["kubelet_dir"],
         state_dir=given["state_dir"],
+        proc=given["proc_root"],
         tests=tests,
         devices=find_devices(snapshot.machine, given["devices"], "--devices"),
         include_held=given["include_held"],

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from devplugin.model import Distance, Gpu, Machine
+from devplugin.model.products import CONSUMER
 from devplugin.probe import pcie
 from devplugin.probe.messages import Connect, Copy, Open, StartCuda, Verify, Write
 from devplugin.probe.meter import Meter, Stuck
@@ -15,7 +16,8 @@ from devplugin.probe.ports import NicPort
 from devplugin.probe.results import Blocked, Limit, Obstacle, Result, Test
 from devplugin.probe.verdicts import blocked
 
-_SLOWEST_NVLINK_GBPS = 160  # one link of the first generation, one way
+_SLOWEST_NVLINK_GBPS = 112  # one way, over one link of an A40, RTX A6000 or RTX 3090
+_CONSUMER = Obstacle("consumer GPUs have no GPUDirect RDMA", skipped=True)
 _ALONE = Obstacle("NVLink joins it to no other GPU that is measured", skipped=True)
 
 
@@ -93,6 +95,9 @@ class GpuTests:
     ) -> AsyncIterator[Result]:
         """The NIC reads from the GPU's memory and writes back to it, so both ways count."""
         for gpu in self._gpus:
+            if CONSUMER.search(gpu.product or ""):
+                yield blocked(Result(test=Test.GPUDIRECT, subject=(gpu.name,)), _CONSUMER)
+                continue
             for port, near in self._partners(gpu, ports):
                 limits = filter(None, [port.limit, pcie.limit(gpu, sysfs)] if near else [])
                 subject = gpu.name, port.name

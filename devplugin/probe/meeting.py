@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 from devplugin.model import InputError
 from devplugin.probe import link, roster
@@ -166,11 +167,25 @@ async def convene(peers: Peers, timeout_s: float) -> Meeting:
                     break
                 await asyncio.sleep(_REDIAL_S)
     if len(ours) == 1:
+        await _refuse_loopback(*ours[0], peers)
         return Meeting(peers, *ours[0], timeout_s)
     if peers.own:
         raise InputError(f"--self: {peers.own} is not an address of this host; give one that is")
     how_many = "several are" if ours else "none is"
     raise InputError(f"--peers: {how_many} this host; list it once, or name it with --self")
+
+
+async def _refuse_loopback(own: Host, address: str, peers: Peers) -> None:
+    """Debian's and Ubuntu's /etc/hosts give a host's own name the address 127.0.1.1."""
+    if not ip_address(address).is_loopback:
+        return
+    for host in peers.hosts:
+        with contextlib.suppress(OSError):
+            if not any(ip_address(each).is_loopback for each in await host.addresses()):
+                raise InputError(
+                    f"--peers: here {own} is {address}, which {host} cannot reach; "
+                    "list addresses, or correct /etc/hosts"
+                )
 
 
 async def _is_elsewhere(host: Host) -> bool:

@@ -28,6 +28,7 @@ class Options:
     roots: Roots
     kubelet_dir: Path
     state_dir: Path
+    proc: Path = Path("/proc")
     tests: Collection[Test] = LOCAL_TESTS
     devices: Collection[str] = ()
     """IDs; if empty, all."""
@@ -104,8 +105,11 @@ class Run:
             barred |= dict.fromkeys(machine.devices.keys() - own, not_ours)
             chosen = chosen or own
         elif kubelet or "KUBERNETES_SERVICE_HOST" in os.environ:
-            barred |= await selection.held(machine, options.kubelet_dir, options.state_dir)
+            barred |= await selection.held(
+                machine, options.kubelet_dir, options.state_dir, options.roots.sysfs
+            )
         else:
+            selection.refuse_a_kubelet_elsewhere(options.kubelet_dir, options.proc)
             self._notes.append(f"No kubelet is at {options.kubelet_dir}, so all devices were used.")
         if chosen:
             barred |= dict.fromkeys(machine.devices.keys() - chosen, _NOT_CHOSEN)

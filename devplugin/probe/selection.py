@@ -12,8 +12,10 @@ import msgspec
 from devplugin.admission.conflicts import holders
 from devplugin.admission.ledger import Claim, Ledger, SavedLedger
 from devplugin.hardware.rdma import node_exists
+from devplugin.hardware.sysfs import target
 from devplugin.host.files import read_text
 from devplugin.model import InputError, Listing, Machine, Nic
+from devplugin.model.pci import pci_address
 from devplugin.probe.results import Obstacle
 
 _LIST_SECONDS = 10
@@ -37,13 +39,26 @@ def granted(machine: Machine, env: Mapping[str, str], dev: Path, kubelet: bool) 
 
 
 def has_kubelet(kubelet_dir: Path) -> bool:
+    """Even one that is stopped, and has no socket: its pods run on."""
     try:
-        return (kubelet_dir / "pod-resources/kubelet.sock").exists()
+        return any((kubelet_dir / name).exists() for name in ("pod-resources", "device-plugins"))
     except OSError:  # it is there, but not for this user
         return True
 
 
-async def held(machine: Machine, kubelet_dir: Path, state_dir: Path) -> dict[str, Obstacle]:
+def refuse_a_kubelet_elsewhere(kubelet_dir: Path, proc: Path) -> None:
+    from devplugin.kubelet.process import kubelet_runs
+
+    if kubelet_runs(proc):
+        raise InputError(
+            f"{kubelet_dir}: a kubelet runs, but not in this folder; "
+            f"correct --kubelet-dir, or {_ANYWAY}"
+        )
+
+
+async def held(
+    machine: Machine, kubelet_dir: Path, state_dir: Path, sysfs: Path
+) -> dict[str, Obstacle]:
     from devplugin.kubelet.podresources import PodResources, Unavailable  # gRPC is slow to import
 
     async with contextlib.AsyncExitStack() as stack:
@@ -59,7 +74,7 @@ async def held(machine: Machine, kubelet_dir: Path, state_dir: Path) -> dict[str
     cure = f"Wait for the pod to end, or {_ANYWAY}."
     return {
         device: Obstacle(f"held by {claim.pod} as {claim.resource[:200]}", cure, skipped=True)
-        for device, claim in holders_of(listing, machine, state_dir).items()
+        for device, claim in holders_of(listing, machine, state_dir, sysfs).items()
     }
 
 
@@ -78,21 +93,33 @@ def _claims(listing: Listing, state_dir: Path) -> Iterator[Claim]:
     )
 
 
-def holders_of(listing: Listing, machine: Machine, state_dir: Path) -> dict[str, Claim]:
+def holders_of(
+    listing: Listing, machine: Machine, state_dir: Path, sysfs: Path
+) -> dict[str, Claim]:
     """One for each held device, by its ID."""
     claims = list(_claims(listing, state_dir))
     found = {device: theirs[0] for device, theirs in holders(claims, machine).items()}
     for claim in claims:
         if claim.candidate not in machine.owners and not claim.companions:
             found = dict.fromkeys(_may_stand_for(claim, machine), claim) | found
-    return found
+    # A virtual function shares its wire with its physical function, and with that one's others.
+    functions = {claim.candidate: claim for claim in claims if pci_address(claim.candidate)} | found
+    wires = {_physical(function, sysfs): claim for function, claim in functions.items()}
+    beside = {n.id: wires[wire] for n in machine.nics if (wire := _physical(n.id, sysfs)) in wires}
+    return beside | found
+
+
+def _physical(function: str, sysfs: Path) -> str:
+    parent = target(sysfs / "bus/pci/devices" / function / "physfn")
+    return parent.name if parent else function
 
 
 def _may_stand_for(claim: Claim, machine: Machine) -> Iterable[str]:
     """For an ID that is no device's: a pool's, or another plugin's own spelling."""
+    if named := [gpu.id for gpu in machine.gpus if gpu.id in claim.id]:
+        return named
     if claim.resource.startswith("nvidia.com/") and re.search("gpu|mig", claim.resource):
-        named = [gpu.id for gpu in machine.gpus if claim.id.startswith(gpu.id)]
-        return named or [gpu.id for gpu in machine.gpus]
+        return [gpu.id for gpu in machine.gpus]
     if claim.id.isdecimal():
         return [nic.id for nic in machine.nics]
     return [device.id] if (device := machine.find(claim.candidate)) else []

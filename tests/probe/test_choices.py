@@ -15,7 +15,7 @@ from devplugin.probe.local import GpuTests
 from devplugin.probe.ports import Routing, survey
 from devplugin.probe.results import Obstacle, Result
 from devplugin.probe.verdicts import Standards, read_baseline
-from tests.support.node import StandInNode, write
+from tests.support.node import StandInNode, link, write
 
 HGX = MACHINES["hgx-h100"]()
 GPU, NIC = HGX.gpus[1], HGX.nics[1]
@@ -25,7 +25,9 @@ LOOPBACK = results.Test.LOOPBACK
 
 
 def held(resource, id_, state_dir):
-    return selection.holders_of({POD: {"main": {resource: {id_}}}}, HGX, state_dir).keys()
+    return selection.holders_of(
+        {POD: {"main": {resource: {id_}}}}, HGX, state_dir, state_dir
+    ).keys()
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,7 @@ def held(resource, id_, state_dir):
         ("other/nic", NIC.name, {NIC.id}),
         ("devplugin/gpu-memory", f"{GPU.id}::12x1024", {GPU.id}),
         ("nvidia.com/gpu", f"{GPU.id}-4", {GPU.id}),
+        ("volcano.sh/vgpu-number", f"{GPU.id}-4", {GPU.id}),
         ("nvidia.com/gpu", "nvidia1", GPUS),
         ("rdma/pool", "17", NICS),
         ("other/fpga", "0000:ff:00.0", set()),
@@ -43,6 +46,14 @@ def held(resource, id_, state_dir):
 )
 def test_a_device_is_held_under_any_resource_or_id(resource, id_, devices, tmp_path):
     assert held(resource, id_, tmp_path) == devices
+
+
+@pytest.mark.parametrize("function", ["0000:ee:00.2", HGX.nics[2].id, NIC.id])
+def test_a_held_function_keeps_the_probe_off_its_whole_wire(function, tmp_path):
+    functions = tmp_path / "bus/pci/devices"
+    for virtual in "0000:ee:00.2", HGX.nics[2].id:  # the first has moved into its pod
+        link(functions / virtual / "physfn", functions / NIC.id)
+    assert held("example.com/vf", function, tmp_path) == {NIC.id, HGX.nics[2].id}
 
 
 def test_the_plugins_record_tells_which_nics_came_with_an_id(tmp_path):
@@ -134,6 +145,16 @@ def test_a_gpu_is_paired_with_its_near_nics_and_no_rate_is_due_from_a_far_one(tm
         (gpu.name, NIC.name): ("skipped", ports[0].limit if gpu is GPU else None)
         for gpu in HGX.gpus
     }
+
+
+def test_a_consumer_gpu_is_not_failed_for_lacking_gpudirect(tmp_path):
+    tests = GpuTests(None, HGX, [replace(GPU, product="NVIDIA GeForce RTX 4090")])
+    ports = [*survey(NIC, tmp_path, Routing(), None)]
+
+    async def statuses():
+        return [each.status async for each in tests.gpudirect(ports, tmp_path, 1)]
+
+    assert asyncio.run(statuses()) == ["skipped"]
 
 
 def test_a_baseline_catches_latency_and_a_device_that_has_gone():

@@ -274,3 +274,10 @@ async def test_a_host_must_know_which_peer_it_is_and_have_its_port():
         await convene(Peers(hosts=a.hosts), 1)
     with socket.create_server((a.own.name, a.own.port)), pytest.raises(InputError, match="in use"):
         await a.run()
+
+
+@in_loop
+async def test_a_name_that_means_loopback_here_is_refused_before_anything_is_dialled():
+    own = Host("127.0.1.1")
+    with pytest.raises(InputError, match="/etc/hosts"):
+        await convene(Peers(hosts=[own, Host("192.0.2.1")], own=own), 1)

@@ -1,6 +1,7 @@
 """Whole runs within one host, with the real child over the stand-in CUDA."""
 
 import asyncio
+import itertools
 import json
 import os
 import random
@@ -21,7 +22,7 @@ from devplugin.probe import results
 from devplugin.probe.run import Options, Run
 from devplugin.simulator import Kubelet
 from tests.support.cuda import StandInCuda
-from tests.support.node import CRASH, HANG, StandInNode
+from tests.support.node import CRASH, HANG, StandInNode, write
 from tests.support.plugin import GPU, in_loop, plugin, pod, short_folder
 from tests.support.plugin import entries as ids
 
@@ -34,6 +35,7 @@ def node(tmp_path, monkeypatch):
     for name in "KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES", "DEVPLUGIN_RDMA_DEVICES":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("DEVPLUGIN_KUBELET_DIR", str(tmp_path / "no-kubelet"))
+    monkeypatch.setenv("DEVPLUGIN_PROC_ROOT", str(tmp_path / "proc"))
     return StandInNode(tmp_path, MACHINE)
 
 
@@ -48,6 +50,7 @@ async def run(node, kubelet_dir=None, **options):
         roots=node.roots,
         kubelet_dir=kubelet_dir or nowhere,
         state_dir=nowhere,
+        proc=nowhere,
         tests=[results.Test.NVLINK],
         **options,
     )
@@ -89,6 +92,12 @@ def test_each_fault_between_gpus_fails_its_own_pair(node, cuda):
         "GPU1 GPU2": "the copy completed, but its data did not arrive",
         "GPU3": "cuDevicePrimaryCtxRetain failed with error 2 (CUDA_ERROR_OUT_OF_MEMORY)",
     }
+
+
+def test_the_slower_links_of_a_workstations_bridge_pass(node, cuda):
+    for source, target in itertools.permutations([G0, G1], 2):
+        cuda.copy_at(source, target, 18 * 105)
+    assert asyncio.run(run(node, devices={G0, G1})).passed
 
 
 def test_cuda_that_cannot_start_fails_every_gpu(node, cuda):
@@ -144,10 +153,18 @@ async def test_a_gpu_that_a_pod_holds_gets_no_context_unless_told(node, cuda):
             assert G1 in cuda.contexts
 
 
-def test_a_kubelet_that_does_not_answer_stops_the_run(node, cuda):
+def test_a_kubelet_in_another_folder_stops_the_run(node, cuda, tmp_path):
+    write(tmp_path / "proc/700", comm="kubelet")
+    result = command(*node.flags)
+    assert (result.exit_code, "correct --kubelet-dir" in result.stderr) == (2, True)
+    assert not cuda.contexts
+
+
+@pytest.mark.parametrize("left", ["pod-resources/kubelet.sock", "device-plugins/checkpoint"])
+def test_a_kubelet_that_does_not_answer_stops_the_run(node, cuda, left):
     with short_folder() as root:
-        (root / "pod-resources").mkdir()
-        (root / "pod-resources/kubelet.sock").touch()
+        (root / left).parent.mkdir()
+        (root / left).touch()
         with pytest.raises(InputError, match="--include-held"):
             asyncio.run(run(node, root))
     assert not cuda.contexts

@@ -6,9 +6,8 @@ from devplugin.doctor.facts import CudaTrial, Facts, PcieFunction, need
 from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.formats.overlay import is_flat
 from devplugin.model import Device, Distance, Gpu
+from devplugin.model.products import CONSUMER, ON_GRACE
 
-ON_GRACE = re.compile(r"\bG[HB]\d")  # their data goes over NVLink-C2C, not their PCIe link
-CONSUMER = re.compile(r"GeForce|TITAN")
 _PEER_MODULES = "nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"
 _FIRST_DMA_BUF_KERNEL = 5, 12
 

@@ -1,21 +1,19 @@
 """What NVML says of the GPUs and their NVLink fabric."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from devplugin.doctor.checks.gpudirect import ON_GRACE, is_a
+from devplugin.doctor.checks.gpudirect import is_a
 from devplugin.doctor.facts import DESCRIBED, Facts, need
 from devplugin.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.health import findings as health
 from devplugin.health.saved import History
 from devplugin.model import Gpu, Vitals
+from devplugin.model.products import ON_A_BOARD, ON_GRACE
 from devplugin.model.snapshot import IMEX_CHANNEL
 
 NO_NVML = "No GPUs were found", "no GPU is known yet"
 """Parts of discovery's warnings that say why NVML lists nothing."""
-_ON_A_BOARD = re.compile(r"SXM|HBM3$|\b(H20|H200|H800|G?B[23]00)$")
-"""Products that always have NVLink. From Hopper on, their names do not say SXM."""
 
 
 def fabric_cure(facts: Facts) -> str:
@@ -65,7 +63,7 @@ def nvlinks(facts: Facts) -> Findings:
     if any(gpu.mig is not None for gpu in machine.gpus) and not switched:
         raise Moot("MIG mode turns NVLinks off")
     if not any(active.values()):
-        on_a_board = [gpu.name for gpu in active if is_a(_ON_A_BOARD, gpu)]
+        on_a_board = [gpu.name for gpu in active if is_a(ON_A_BOARD, gpu)]
         if len(on_a_board) < 2 or need(facts.kernel).in_vm:
             raise Moot("no GPU has an active NVLink")
         yield warn("no NVLink is active", fabric_cure(facts), *on_a_board)

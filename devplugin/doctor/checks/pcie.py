@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
-from devplugin.doctor.checks.gpudirect import CONSUMER, ON_GRACE, is_a
+from devplugin.doctor.checks.gpudirect import is_a
 from devplugin.doctor.facts import Facts, PcieFunction, need
 from devplugin.doctor.findings import Findings, Skip, fail, ok, warn
 from devplugin.model import Device, Gpu, Nic
+from devplugin.model.products import CONSUMER, ON_GRACE
 
 _RESEAT = "reseat the card and its riser; check the slot's settings in the BIOS"
 
