@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from devplugin.model import Distance, Gpu, Machine
-from devplugin.model.products import CONSUMER
+from devplugin.model.products import CONSUMER, ON_A_BOARD
 from devplugin.probe import pcie
 from devplugin.probe.messages import Connect, Copy, Open, StartCuda, Verify, Write
 from devplugin.probe.meter import Meter, Stuck
@@ -18,6 +18,7 @@ from devplugin.probe.verdicts import blocked
 
 _SLOWEST_NVLINK_GBPS = 112  # one way, over one link of an A40, RTX A6000 or RTX 3090
 _CONSUMER = Obstacle("consumer GPUs have no GPUDirect RDMA", skipped=True)
+_CUT_OFF = Obstacle("NVLink joins the other GPUs, but not this one", "Run `devplugin doctor`.")
 _ALONE = Obstacle("NVLink joins it to no other GPU that is measured", skipped=True)
 
 
@@ -70,7 +71,7 @@ class GpuTests:
     async def nvlink(self) -> AsyncIterator[Result]:
         for gpu in self._gpus:
             if not any(self._machine.nvlinks(gpu.id, other.id) for other in self._gpus):
-                yield blocked(Result(test=Test.NVLINK, subject=(gpu.name,)), _ALONE)
+                yield blocked(Result(test=Test.NVLINK, subject=(gpu.name,)), self._alone(gpu))
         measured = [
             (await self._copy(source, target), links)
             for source, target in itertools.permutations(self._gpus, 2)
@@ -81,6 +82,13 @@ class GpuTests:
         each = max(statistics.median_high(rates or [0]), _SLOWEST_NVLINK_GBPS)
         for result, links in measured:
             yield replace(result, limit=Limit(links * each, f"{links} NVLinks at {each:.0f} Gb/s"))
+
+    def _alone(self, gpu: Gpu) -> Obstacle:
+        pairs = itertools.permutations((each.id for each in self._machine.gpus), 2)
+        linked = {a for a, b in pairs if self._machine.nvlinks(a, b)}
+        if linked and gpu.id not in linked and ON_A_BOARD.search(gpu.product or ""):
+            return _CUT_OFF
+        return _ALONE
 
     async def _copy(self, source: Gpu, target: Gpu) -> Result:
         result = Result(test=Test.NVLINK, subject=(source.name, target.name))

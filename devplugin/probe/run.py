@@ -79,6 +79,8 @@ class Run:
                     peers
                 )
                 self._results += theirs
+        for result in options.standards.unused(self._results):
+            self._record(result)
         statuses = {result.status for result in self._results}
         return Report(
             version=1,

@@ -76,6 +76,15 @@ class Standards:
                         )
                         yield blocked(Result(test=each.test, subject=each.subject), obstacle)
 
+    def unused(self, results: Collection[Result]) -> list[Result]:
+        """A baseline that no figure was held against must not look as if it had been met."""
+        figures = [each for each in results if each.gbps]
+        if not self.baseline or not figures or any(each.baseline_gbps for each in figures):
+            return []
+        cure = "Save one on a node of this kind, with the same --tests, --peers and --rails."
+        obstacle = Obstacle("the baseline has none of this run's figures", cure)
+        return [blocked(Result(test=figures[0].test), obstacle)]
+
     def _shortfalls(self, result: Result, gbps: float) -> Iterator[str]:
         if (limit := result.limit) and gbps < self.of_limit * limit.gbps:
             yield f"below {self.of_limit:.0%} of {limit.gbps:.4g} Gb/s ({limit.set_by[:200]})"

@@ -147,6 +147,17 @@ def test_a_gpu_is_paired_with_its_near_nics_and_no_rate_is_due_from_a_far_one(tm
     }
 
 
+@pytest.mark.parametrize(("product", "status"), [(GPU.product, "fail"), ("A100 PCIe", "skipped")])
+def test_a_gpu_without_its_siblings_nvlink_fails_on_a_board(product, status):
+    gpus = [replace(gpu, product=product) for gpu in HGX.gpus]
+    machine = Machine.build(gpus, nvlinks=lambda a, b: 0 if GPU.id in (a.id, b.id) else 18)
+
+    async def statuses():
+        return [each.status async for each in GpuTests(None, machine, gpus[:2]).nvlink()]
+
+    assert asyncio.run(statuses()) == ["skipped", status]
+
+
 def test_a_consumer_gpu_is_not_failed_for_lacking_gpudirect(tmp_path):
     tests = GpuTests(None, HGX, [replace(GPU, product="NVIDIA GeForce RTX 4090")])
     ports = [*survey(NIC, tmp_path, Routing(), None)]

@@ -80,6 +80,15 @@ def test_a_saved_run_is_the_baseline_that_a_slower_one_fails(node, cuda, tmp_pat
     assert (second.exit_code, saved.read_text()) == (1, first.stdout)
 
 
+def test_a_baseline_of_other_tests_does_not_count_as_met(node, cuda, tmp_path):
+    rail = {"test": "rail", "subject": ["mlx5_0"], "gbps": 390}
+    (saved := tmp_path / "rails.json").write_text(
+        json.dumps({"version": 1, "passed": True, "results": [rail]})
+    )
+    result = command(*node.flags, "--tests=nvlink", "--baseline", saved)
+    assert (result.exit_code, "none of this run's figures" in result.stdout) == (1, True)
+
+
 def test_each_fault_between_gpus_fails_its_own_pair(node, cuda):
     cuda.copy_at(G0, G1, 1500)
     cuda.deny_peer_access(G0, G2)

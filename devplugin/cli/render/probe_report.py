@@ -95,5 +95,7 @@ def _summary(report: Report) -> Text:
         f"{count[Status.PASS]} passed, {count[Status.FAIL]} failed, {count[Status.SKIPPED]} skipped"
     )
     if not count[Status.PASS] and not count[Status.FAIL]:
-        said = f"Nothing was measured: {said if count else 'no RDMA NIC, and no GPUs with NVLink'}"
+        said = (
+            f"Nothing was measured: {said if count else 'no free NIC or NVLink suits these tests'}"
+        )
     return Text(said, _STYLES[Status.PASS if report.passed else Status.FAIL])
