@@ -27,4 +27,5 @@ def unhurried(monkeypatch):
     monkeypatch.setattr(budget, "SECONDS", 60)
     for deadline in "_LIST_SECONDS", "_FETCH_SECONDS", "_WAITS_END_AFTER_SECONDS":
         monkeypatch.setattr(admissions, deadline, 0.5)
+    monkeypatch.setattr("devplugin.scheduler.fleet.NODE_SECONDS", 60)
     monkeypatch.setattr(sandbox, "_DECIDE_SECONDS", 1)

@@ -38,6 +38,10 @@ class Holdings:
     def allocated(self, resource: str, ids: frozenset[str], pod: PodName | None) -> None:
         if pod is None:
             self._withheld.setdefault(resource, set()).update(ids)
+            # It may be the successor of a pod of the same name, whose claims were released.
+            self._released[resource] = {
+                c for c in self._released.get(resource, ()) if c[1] not in ids
+            }
         else:
             self._claims.setdefault(resource, set()).update((pod, i) for i in ids)
             self._released.get(resource, set()).difference_update((pod, i) for i in ids)

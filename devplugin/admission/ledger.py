@@ -74,8 +74,18 @@ class Ledger:
             spec = specs.get(holder.pod)
             return spec is None or (not spec.finished and holder.uid in (None, spec.uid))
 
-        if gone := {holder for holder in set(self._grants.values()) if not is_there(holder)}:
+        holders = set(self._grants.values())
+        if gone := {holder for holder in holders if not is_there(holder)}:
             self.forget([key for key, holder in self._grants.items() if holder in gone])
+        # With its UID noted, a pod cannot pass its grants on to a successor of the same name.
+        named = {
+            h: _Holder(h.pod, specs[h.pod].uid)
+            for h in holders
+            if h.pod and not h.uid and h.pod in specs
+        }
+        if named.keys() - gone:
+            self._grants = {key: named.get(holder, holder) for key, holder in self._grants.items()}
+            self._saved = None
 
     def forget(self, keys: Iterable[_Key]) -> None:
         for key in self._grants.keys() & keys:

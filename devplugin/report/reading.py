@@ -1,9 +1,10 @@
 """Turns a report back into offers that the planner can work on. Any node may have written it."""
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -37,6 +38,11 @@ class Shape:
     third_party: frozenset[str]
     """The strategies that only the node can run."""
     manager: TopologyManager
+    notes: dict[Hashable, Any] = field(default_factory=dict)
+    """For a reader to remember things in, so that they go when the last such node does."""
+
+
+_shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,8 @@ def read(text: str) -> Reading:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != wire.VERSION:
             raise ValueError(f"it has version {version}, and this release reads {wire.VERSION}")
         report = msgspec.json.decode(text, type=wire.Report)
-        shape = _shape(bytes(report.shape))
+        encoded = bytes(report.shape)
+        shape = _shapes[encoded] = _shapes.get(encoded) or _shape(encoded)
         ids, offers = list(shape.offers.machine.devices), shape.offers.resources
         held = {uid: {r: dict(n) for r, n in of.items()} for uid, of in report.held.items()}
         for resource, units in (pair for of in held.values() for pair in of.items()):
@@ -72,7 +79,6 @@ def read(text: str) -> Reading:
         raise InputError(f"its report is malformed: {printable(str(error))[:200]}") from None
 
 
-@lru_cache(maxsize=256)
 def _shape(encoded: bytes) -> Shape:
     shape = msgspec.json.decode(encoded, type=wire.Shape)
     machine = _machine(shape)

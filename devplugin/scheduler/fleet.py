@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +18,8 @@ from devplugin.cluster.manifests import Pod
 from devplugin.cluster.watch import Watch
 from devplugin.model import InputError, Role
 from devplugin.report import Reading, Units
-from devplugin.scheduler.verdict import Fit, State, Unknown, Wish, judge
+from devplugin.scheduler.memo import remembered
+from devplugin.scheduler.verdict import Fit, State, Unknown, Wish, is_judged, judge
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 STALE_SECONDS = 60
 NO_REPORT = Unknown("it publishes no report")
 STALE = Unknown("its report is stale: it lacks a pod that has started")
+NODE_SECONDS = 0.25
+UNCOUNTED = Unknown("there was no time to count its new pods")
 _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 
@@ -69,13 +71,14 @@ class Member:
     def changed(self) -> None:
         self._worked_out = None
 
-    def state(self, now: float) -> State | Unknown:
-        if self._worked_out is None:
-            self._worked_out = self._work_out()
-        state, stale_at = self._worked_out
+    def state(self, now: float, deadline: float = math.inf) -> State | Unknown:
+        """`now` is Unix time, and `deadline` monotonic."""
+        self._worked_out = self._worked_out or self._work_out(deadline)
+        state, stale_at = self._worked_out or (UNCOUNTED, math.inf)
         return state if now < stale_at else STALE
 
-    def _work_out(self) -> tuple[State | Unknown, float]:
+    def _work_out(self, deadline: float) -> tuple[State | Unknown, float] | None:
+        """None if time runs out. Its verdicts are remembered, so the next call gets further."""
         if isinstance(reading := self.reading, Unknown):
             return reading, math.inf
         offered = reading.shape.offers.resources.keys()
@@ -89,8 +92,10 @@ class Member:
                 state = state.less(reading.held[uid])
             elif pod.wish.resources & offered:
                 unreported.append(pod)
-        stale_at = math.inf
+        stale_at, deadline = math.inf, min(deadline, time.monotonic() + NODE_SECONDS)
         for pod in unreported:
+            if time.monotonic() > deadline and not is_judged(state, pod.wish):
+                return None
             verdict = judge(state, pod.wish)
             if isinstance(verdict, Unknown):
                 return verdict, math.inf
@@ -99,12 +104,7 @@ class Member:
                 role is Role.APP and dict(w).keys() & offered for role, w in pod.wish.containers
             ):
                 stale_at = min(stale_at, pod.started + STALE_SECONDS)  # the kubelet lists no others
-        return _interned(state), stale_at
-
-
-@lru_cache(maxsize=10_000)
-def _interned(state: State) -> State:
-    return state
+        return remembered(state.shape, state.free, lambda: state), stale_at  # one for all alike
 
 
 def _covers(held: Units, wish: Wish, offered: Set[str]) -> bool:
@@ -133,9 +133,9 @@ class Fleet:
             ),
         )
 
-    def state(self, name: str, now: float) -> State | Unknown:
+    def state(self, name: str, now: float, deadline: float = math.inf) -> State | Unknown:
         member = self.members.get(name)
-        return member.state(now) if member else NO_REPORT
+        return member.state(now, deadline) if member else NO_REPORT
 
     def book(self, uid: str, booking: Booking | None) -> None:
         """Counts the pod on that node, or on none, in place of wherever it was counted."""

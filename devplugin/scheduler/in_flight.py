@@ -7,6 +7,7 @@ for its last member, the pod is counted on its likeliest node.
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class InFlight:
         self._fleet, self._exists = fleet, exists
         self._last: _Placed | None = None
         self._presumed: dict[str, float] = {}  # until when, by UID
-        self._overdue: set[str] = set()
+        self._waits_in_vain = 0  # since the last binding
         self._news = asyncio.Event()
         fleet.on_pod = self._heard
 
@@ -46,7 +47,7 @@ class InFlight:
         """Accounts for every pod before this one."""
         now = time.monotonic()
         for uid in [u for u, until in self._presumed.items() if until < now or u == next_uid]:
-            self._forget(uid)
+            del self._presumed[uid]
             self._fleet.book(uid, None)
         last, self._last = self._last, None
         if last is None or (uid := last.pod.uid) == next_uid:
@@ -59,7 +60,7 @@ class InFlight:
         def is_settled() -> bool:
             return bool(pods[uid].node) if uid in pods else not unseen
 
-        if not last.certain and not self._overdue:  # or a gang would wait once for each member
+        if not last.certain and self._waits_in_vain < 2:  # or a gang would wait for each member
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(BINDING_SECONDS):
                     while not is_settled():
@@ -68,13 +69,12 @@ class InFlight:
         if not is_settled():
             self._fleet.book(uid, Booking(last.node, Wish.of(last.pod)))
             self._presumed[uid] = now + PRESUMED_SECONDS
-            self._overdue |= set() if last.certain else {uid}
+            self._waits_in_vain += not last.certain
 
     def _heard(self, uid: str) -> None:
-        if uid not in self._fleet.pods or self._fleet.pods[uid].node:
-            self._forget(uid)
+        booking = self._fleet.pods.get(uid)
+        if booking is None or booking.node:
+            self._presumed.pop(uid, None)
+        if booking and booking.node and booking.started == math.inf:
+            self._waits_in_vain = 0
         self._news.set()
-
-    def _forget(self, uid: str) -> None:
-        self._presumed.pop(uid, None)
-        self._overdue.discard(uid)

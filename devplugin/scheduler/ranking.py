@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from devplugin.model import InputError, NoFit, PodSpec
 from devplugin.scheduler import requirements
-from devplugin.scheduler.fleet import Fleet
-from devplugin.scheduler.verdict import Fit, State, Unknown, Verdict, Wish, judge
+from devplugin.scheduler.fleet import UNCOUNTED, Fleet
+from devplugin.scheduler.verdict import Fit, State, Unknown, Verdict, Wish, is_judged, judge
 
 NEUTRAL, BEST = 5, 10  # the scheduler's scale starts at 0
 # Such a node may be one that would fail the pod. The next attempt finds more of them remembered.
@@ -25,8 +25,9 @@ def verdicts(
     found: dict[str, Verdict] = {}
     alike: dict[int, Verdict] = {}  # equal states are one object, which is quicker to look up
     for name in names:
-        if id(state := fleet.state(name, now)) not in alike:
-            late = isinstance(state, State) and time.monotonic() > deadline
+        if id(state := fleet.state(name, now, deadline)) not in alike:
+            new = isinstance(state, State) and not is_judged(state, wish)
+            late = state is UNCOUNTED or (new and time.monotonic() > deadline)
             alike[id(state)] = _UNJUDGED if late else verdict(state, wish, required)
         found[name] = alike[id(state)]
     return found
@@ -41,7 +42,7 @@ def verdict(state: State | Unknown, wish: Wish, required: frozenset[str]) -> Ver
 
 
 def scores(found: Mapping[str, Verdict]) -> dict[str, int]:
-    """The best locality is above neutral, by least fragmentation; all others are below, by rank."""
+    """Those nearest to what they would give when idle are above neutral, and the rest below."""
     fits = {id(each): each for each in found.values() if isinstance(each, Fit)}
     ranks = sorted({fit.rank for fit in fits.values()}, reverse=True)
     best = [rank for rank in ranks if rank[0] == ranks[0][0]]

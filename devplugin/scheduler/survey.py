@@ -85,7 +85,7 @@ def survey(fleet: Fleet, keys: Sequence[str], inquiry: Inquiry | None) -> Survey
             problem=state.reason if isinstance(state, Unknown) else None,
             resources={} if isinstance(state, Unknown) else _stocks(state),
             largest_whole_group=None if isinstance(state, Unknown) else _largest_group(state),
-            answer=_answer(found[name], scored[name], state, inquiry) if inquiry else None,
+            answer=_answer(found[name], scored[name]) if inquiry else None,
         )
         for name, state in states.items()
     ]
@@ -123,14 +123,9 @@ def _largest_group(state: State) -> int | None:
         wish = counted(size, min(size, int(size * ratio + 0.5)), offers)
         if isinstance(found := judge(state, wish), Unknown):
             return None
-        if isinstance(found, Fit) and not _shortfall(found, state, wish):
+        if isinstance(found, Fit) and not shortfall(found.quality, found.on_idle_node):
             return size
     return 0
-
-
-def _shortfall(fit: Fit, state: State, wish: Wish) -> list[str]:
-    idle = judge(State.of(state.shape), wish)
-    return shortfall(fit.quality, idle.quality) if isinstance(idle, Fit) else []
 
 
 def _verdict(node: Node, state: State | Unknown, inquiry: Inquiry) -> Verdict:
@@ -143,11 +138,10 @@ def _verdict(node: Node, state: State | Unknown, inquiry: Inquiry) -> Verdict:
     return verdict(state, wish, inquiry.required)
 
 
-def _answer(found: Verdict, score: int, state: State | Unknown, inquiry: Inquiry) -> Answer:
+def _answer(found: Verdict, score: int) -> Answer:
     if not isinstance(found, Fit):
         return Answer(
             fits=False if isinstance(found, NoFit) else None, reason=found.reason, score=score
         )
-    assert isinstance(state, State)
-    worse = _shortfall(found, state, inquiry.wish_for(state.shape.offers))
+    worse = shortfall(found.quality, found.on_idle_node)
     return Answer(fits=True, score=score, quality=found.quality, shortfall=worse)

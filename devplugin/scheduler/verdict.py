@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from devplugin.admission import Subject
@@ -17,6 +16,11 @@ from devplugin.planner.companions import all_devices
 from devplugin.planner.forecast import forecast
 from devplugin.report import Shape, Units
 from devplugin.scheduler import requirements
+from devplugin.scheduler.memo import remembered
+
+# Each container is planned in turn, on the loop. A pod may have 32 on a node of 32 devices.
+_MOST_WORK = 1024
+MOST_CONTAINERS = 64
 
 
 class State(NamedTuple):
@@ -68,7 +72,10 @@ class Wish(NamedTuple):
     @classmethod
     def of(cls, spec: PodSpec) -> Wish:
         containers = ((c.role, tuple(sorted(c.wants.items()))) for c in spec.containers if c.wants)
-        return cls(tuple(containers), spec.strategy.lower()[:64] if spec.strategy else None)
+        return cls(
+            tuple(containers)[: MOST_CONTAINERS + 1],
+            spec.strategy.lower()[:64] if spec.strategy else None,
+        )
 
     @property
     def resources(self) -> set[str]:
@@ -91,8 +98,9 @@ class Fit:
     quality: Quality
     meets: frozenset[str]
     """The words of `devplugin/require` that hold."""
-    rank: tuple[tuple[float, ...], tuple[int, ...]]
-    """Its locality, and then how little it fragments the node. Greater is better."""
+    on_idle_node: Quality
+    rank: tuple[tuple[float, ...], ...]
+    """Its locality less an idle node's, its locality, and how little it fragments the node."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,13 +111,25 @@ class Unknown:
 Verdict = Fit | NoFit | Unknown
 
 
-@lru_cache(maxsize=50_000)
 def judge(state: State, wish: Wish) -> Verdict:
+    return remembered(state.shape, (state.free, wish), lambda: _judge(state, wish))
+
+
+def is_judged(state: State, wish: Wish) -> bool:
+    return (state.free, wish) in state.shape.notes
+
+
+def _judge(state: State, wish: Wish) -> Verdict:
     shape, offers, spec = state.shape, state.shape.offers, wish.spec
     if wish.resources.isdisjoint(offers.advertised):
         return Unknown("its plugin offers nothing that the pod asks for")
     if shape.third_party & {wish.strategy, *(o.strategy for o in offers.resources.values())}:
         return Unknown("its strategy has a third-party stage")
+    size = (
+        len(offers.machine.devices) + sum(len(o.entries) for o in offers.resources.values()) // 64
+    )
+    if len(wish.containers) > min(MOST_CONTAINERS, max(1, _MOST_WORK // size)):
+        return Unknown("a pod has too many containers to be judged on a node of this size")
     held = forecast(spec, offers, shape.strategies, shape.manager, state.ids)
     if isinstance(held, NoFit):
         return held
@@ -124,8 +144,13 @@ def judge(state: State, wish: Wish) -> Verdict:
     after = state.less({r: Counter(int(i.partition("::")[0]) for i in taken[r]) for r in taken})
     quality = Quality.of(offers.machine, devices)
     meets = requirements.met(offers.machine, devices, quality)
-    harm = _fragmentation(state, after, quality)
-    return Fit(after, quality, meets, (quality.locality, tuple(-each for each in harm)))
+    if any(r.startswith("nvidia.com/") and r not in offers.advertised for r in wish.resources):
+        meets = frozenset(requirements.LACKING)  # another plugin chooses its GPUs, so who knows
+    ideal = judge(idle, wish) if state != (idle := State.of(shape)) else None
+    best = ideal.quality if isinstance(ideal, Fit) else quality
+    loss = tuple(a - b for a, b in zip(quality.locality, best.locality, strict=True))
+    harm = tuple(-each for each in _fragmentation(state, after, quality))
+    return Fit(after, quality, meets, best, (min(loss, (0,) * len(loss)), quality.locality, harm))
 
 
 def _fragmentation(before: State, after: State, quality: Quality) -> Iterable[int]:
@@ -134,25 +159,20 @@ def _fragmentation(before: State, after: State, quality: Quality) -> Iterable[in
     Counting the GPU pairs that a group loses makes a pod finish a started group, on any node,
     before it opens a whole one.
     """
-    machine, was, now = before.shape.offers.machine, before.idle, after.idle
-    pairs = [_gpudirect_pairs(machine, idle) for idle in (was, now)]
-    yield max(0, pairs[0] - pairs[1] - quality.gpudirect_pairs)
-    for groups in _gpu_groups(before.shape):
-        yield sum(
-            math.comb(len(group & was), 2) - math.comb(len(group & now), 2) for group in groups
-        )
+    shape, was, now = before.shape, before.idle, after.idle
+    lost = _gpudirect_pairs(shape, was) - _gpudirect_pairs(shape, now)
+    yield max(0, lost - quality.gpudirect_pairs)
+    for groups in remembered(shape, "groups", lambda: _gpu_groups(shape.offers.machine)):
+        yield sum(math.comb(len(g & was), 2) - math.comb(len(g & now), 2) for g in groups)
     yield sum(map(sum, before.free[:1]))
 
 
-@lru_cache(maxsize=4096)
-def _gpudirect_pairs(machine: Machine, devices: frozenset[str]) -> int:
-    return Quality.of(machine, devices).gpudirect_pairs
+def _gpudirect_pairs(shape: Shape, ids: frozenset[str]) -> int:
+    return remembered(shape, ids, lambda: Quality.of(shape.offers.machine, ids).gpudirect_pairs)
 
 
-@lru_cache(maxsize=256)
-def _gpu_groups(shape: Shape) -> list[list[frozenset[str]]]:
+def _gpu_groups(machine: Machine) -> list[list[frozenset[str]]]:
     """The derived levels, with the smallest groups first."""
-    machine = shape.offers.machine
     gpus = frozenset(gpu.id for gpu in machine.gpus)
     levels = [[group & gpus for group in level.groups] for level in machine.derived_levels()]
     return sorted(levels, key=lambda groups: max(map(len, groups), default=0))

@@ -59,3 +59,12 @@ def test_a_whole_numa_node_missing_is_a_hint_and_one_device_missing_is_held():
     assert holdings.free(GPUS) == ALL
     assert holdings.correct(GPUS, ALL - {"GPU0"}, NONE) is None
     assert holdings.free(GPUS) == ALL - {"GPU0"}
+
+
+def test_a_successor_of_the_same_name_holds_what_it_is_given():
+    listing, holdings = {pod("web").name: {"main": {GPU: frozenset({"GPU0"})}}}, Holdings()
+    holdings.update(listing, {}, {})
+    holdings.correct(GPUS, ALL, NONE)
+    holdings.allocated(GPU, frozenset({"GPU0"}), None)
+    holdings.update(listing, {}, {})
+    assert [claim.id for claim in holdings.claims()] == ["GPU0"]

@@ -1,5 +1,7 @@
+import gc
 import json
 import random
+import weakref
 
 import pytest
 
@@ -7,6 +9,7 @@ from devplugin import report
 from devplugin.formats.builtin import MACHINES
 from devplugin.model import Container, InputError, NoFit, Role
 from devplugin.planner.forecast import forecast
+from devplugin.scheduler import memo
 from devplugin.scheduler.verdict import Fit, State, Wish, judge
 from tests.support.cluster import Plugin, busy
 from tests.support.plugin import GPU, NIC, pod
@@ -57,6 +60,18 @@ def test_equal_nodes_share_one_shape_and_a_report_is_small():
     one, other = busy(0).report(), Plugin(sick=("GPU3",)).report()
     assert report.read(one).shape is report.read(other).shape
     assert len(one) < 1024
+
+
+def test_what_is_remembered_is_bounded_and_goes_with_its_shape(monkeypatch):
+    monkeypatch.setattr(memo, "MOST_NOTES", 10)
+    state = state_of(Plugin("dgx-2", policy="best-effort", scope="pod").report())
+    for size in range(1, 17):
+        judge(state, Wish.of(pod("p", Container(name="main", wants={GPU: size}))))
+    assert 0 < len(state.shape.notes) <= 10
+    shape = weakref.ref(state.shape)
+    del state
+    gc.collect()
+    assert shape() is None
 
 
 def places(value):

@@ -200,10 +200,51 @@ async def test_a_pod_that_stays_unbound_is_counted_on_its_best_node(scheduling, 
 
 
 @in_loop
+async def test_one_slow_binding_does_not_end_the_waiting(scheduling, monkeypatch):
+    slow, first = pod_manifest("slow", nics=1), pod_manifest("first", 4)
+    async with scheduling(slow, first, a=busy(*WHOLE), b=busy(*WHOLE)) as extender:
+        await extender.passed(slow)
+        with monkeypatch.context() as hurried:
+            hurried.setattr(in_flight, "BINDING_SECONDS", 0)
+            await extender.passed(first)
+        second = asyncio.create_task(extender.passed(pod_manifest("second", 4)))
+        for _ in range(3):
+            await extender.http.get("/healthz")
+        extender.cluster.put(pod_manifest("first", 4, node="b"))
+        assert await second == ["a"]
+
+
+@in_loop
 async def test_a_node_that_there_was_no_time_for_is_not_passed(scheduling, monkeypatch):
-    monkeypatch.setattr("devplugin.scheduler.extender._JUDGING_SECONDS", -1)
-    async with scheduling(a=Plugin()) as extender:
-        assert await extender.refused(FOUR) == {"a": f"devplugin: {ranking._UNJUDGED.reason}"}
+    bound = pod_manifest("p", 3, node="uncounted")
+    async with scheduling(bound, new=busy(1, 6), known=busy(7), uncounted=busy(5)) as extender:
+        await extender.call("filter", FOUR, ["known"])
+        monkeypatch.setattr("devplugin.scheduler.extender._JUDGING_SECONDS", -1)
+        reason = f"devplugin: {ranking._UNJUDGED.reason}"
+        assert await extender.refused(FOUR) == {"new": reason, "uncounted": reason}
+
+
+@in_loop
+async def test_a_pod_of_very_many_containers_is_not_judged(scheduling):
+    many = [{"name": f"c{n}", "resources": {"limits": {GPU: "1"}}} for n in range(2000)]
+    async with scheduling(a=busy(*SPLIT)) as extender:
+        assert await extender.scores(pod_manifest("p", 4, initContainers=many)) == {"a": 5}
+
+
+@in_loop
+async def test_an_idle_node_of_an_older_kind_beats_a_fragmented_one(scheduling):
+    async with scheduling(split=busy(*SPLIT), older=Plugin("dgx-a100"), idle=Plugin()) as extender:
+        assert await extender.scores(pod_manifest("p", 4, 4)) == {
+            "idle": 10,
+            "older": 9,
+            "split": 4,
+        }
+
+
+@in_loop
+async def test_requirements_pass_where_another_plugin_chooses_the_gpus(scheduling):
+    async with scheduling(a=Plugin(config="gpus: {enabled: false}")) as extender:
+        assert await extender.passed(pod_manifest("p", 2, 2, require="gpudirect")) == ["a"]
 
 
 @in_loop
