@@ -43,20 +43,24 @@ class Node:
             status = self._call("GET", f"{self._pods}/{name}")["status"]
             return "startTime" in status and status
 
-        if admitted := until(judged, f"a verdict on {name}")["phase"] != "Failed":
+        # Not the phase: a kubelet that has just started leaves a rejected pod Pending for a while.
+        if admitted := "containerStatuses" in until(judged, f"a verdict on {name}"):
             self.holders.append(pod)
+        else:
+            self._call("DELETE", f"{self._pods}/{name}")
         return admitted
 
     def end(self, pod):
         self._call("DELETE", f"{self._pods}/{pod['metadata']['name']}")
         self.holders.remove(pod)
 
+    def report(self):
+        metadata = self._call("GET", f"/api/v1/nodes/{self._name}")["metadata"]
+        return json.loads(metadata["annotations"]["devplugin/report"])
+
     def wait_for_report(self, policy, scope):
         def is_current():
-            annotations = self._call("GET", f"/api/v1/nodes/{self._name}")["metadata"][
-                "annotations"
-            ]
-            report = json.loads(annotations["devplugin/report"])
+            report = self.report()
             manager = {"scope": "container"} | report["shape"]["topologyManager"]
             uids = {pod["metadata"]["uid"] for pod in self.holders}
             return (
@@ -115,13 +119,15 @@ def test_the_filter_refuses_just_the_pods_that_the_kubelet_rejects(
     for _ in range(50):
         # Otherwise the report may still lack the last pods, and the extender must allow for them.
         if node.free[GPU] < 3:
+            # A pod that ends before it is reported can show afterwards, as an unknown holder.
+            node.wait_for_report(*manager)
             while node.free[GPU] < 6:
                 node.end(rng.choice(node.holders))
             node.wait_for_report(*manager)
         pod = node.create(seeded(pods, rng, node.free))
         refusal = extender.refusals(pod, cluster.node)
         admitted = node.admits(pod)
-        assert admitted != bool(refusal), f"{refusal}, after {seen}: {json.dumps(pod['spec'])}"
+        assert admitted != bool(refusal), (refusal, node.report().get("held"), pod["spec"])
         verdict = "admitted" if admitted else "rejected"
         seen[f"{verdict} with several containers"] += len(pod["spec"]["containers"]) > 1
         seen[f"{verdict} with init containers"] += "initContainers" in pod["spec"]
