@@ -89,9 +89,11 @@ def _held(
     places = {r: {c: n for n, c in enumerate(o.candidates)} for r, o in offers.resources.items()}
     held: dict[str, dict[str, Counter[int]]] = {}
     for claim in claims:
-        if claim.resource not in places:
-            continue
         spec = specs.get(claim.pod) if claim.pod else None
+        # A named pod with no spec is deleted, and its devices are free; or it is so new that the
+        # scheduler counts it as unreported. As an unknown holder it would be counted in error.
+        if claim.resource not in places or (claim.pod and not spec):
+            continue
         units = held.setdefault(spec.uid if spec else "", {}).setdefault(claim.resource, Counter())
         if entry := offers.resources[claim.resource].entries.get(claim.id):
             units[places[claim.resource][entry.candidate_id]] += 1

@@ -119,8 +119,6 @@ def test_the_filter_refuses_just_the_pods_that_the_kubelet_rejects(
     for _ in range(50):
         # Otherwise the report may still lack the last pods, and the extender must allow for them.
         if node.free[GPU] < 3:
-            # A pod that ends before it is reported can show afterwards, as an unknown holder.
-            node.wait_for_report(*manager)
             while node.free[GPU] < 6:
                 node.end(rng.choice(node.holders))
             node.wait_for_report(*manager)

@@ -6,6 +6,7 @@ import weakref
 import pytest
 
 from devplugin import report
+from devplugin.admission.ledger import Claim
 from devplugin.formats.builtin import MACHINES
 from devplugin.model import Container, InputError, NoFit, Role
 from devplugin.planner.forecast import forecast
@@ -99,3 +100,11 @@ def test_a_damaged_report_is_refused_or_can_be_judged():
             verdict = judge(state, wish)
             assert isinstance(verdict, Fit) or verdict.reason
     assert 300 < refused < 600
+
+
+def test_a_deleted_pod_that_the_kubelet_last_listed_holds_nothing():
+    plugin, running, deleted = Plugin(), pod("running"), pod("deleted")
+    holders = running.name, deleted.name, None
+    claims = [Claim(GPU, f"GPU{n}", name, frozenset()) for n, name in enumerate(holders)]
+    text = report.write(*plugin.parts, plugin.manager, claims, {running.name: running})
+    assert report.read(text).held == {running.uid: {GPU: {0: 1}}, "": {GPU: {2: 1}}}
