@@ -92,6 +92,17 @@ class Ledger:
             del self._grants[key]
             self._saved = None
 
+    def claims_in(self, listing: Listing) -> Iterator[Claim]:
+        """For a program that has only the one list."""
+        self.update(listing, {})
+        return self.claims(
+            (resource, each, pod)
+            for pod, containers in listing.items()
+            for grants in containers.values()
+            for resource, ids in grants.items()
+            for each in ids
+        )
+
     def claims(self, listed: Iterable[tuple[str, str, PodName]]) -> Iterator[Claim]:
         """The listed ones, and ours that the list lacks."""
         unlisted = dict(self._grants)

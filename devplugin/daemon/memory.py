@@ -11,6 +11,7 @@ from devplugin import formats
 from devplugin.admission.ledger import Ledger, SavedLedger
 from devplugin.formats import topo_json
 from devplugin.health import Saved
+from devplugin.host import grants
 from devplugin.host.state import StateFile
 from devplugin.model import Machine, Vitals
 
@@ -38,7 +39,7 @@ class Memory:
             dump=lambda machine: topo_json.dump(machine, {}, []),
         )
         self._release = StateFile.of_json(state_dir / "release.json", _Release)
-        self._grants = StateFile.of_json(state_dir / "grants.json", SavedLedger)
+        self._grants = StateFile.of_json(state_dir / grants.FILE, SavedLedger)
         self._writer = ThreadPoolExecutor(1)
         self._kept: dict[Path, tuple[object, Future[None]]] = {}
 

@@ -18,6 +18,7 @@ from devplugin.formats.nccl_tree import NcclTree
 from devplugin.formats.overlay import overlay
 from devplugin.hardware import Patience, Roots, discover
 from devplugin.hardware.worker import Worker
+from devplugin.host.grants import read_ledger
 from devplugin.kubelet.folder import Folder
 from devplugin.model import Snapshot
 from devplugin.offers import offer
@@ -92,7 +93,7 @@ async def gather(
 
 async def _holdings(options: Options) -> Holdings:
     seconds = min(options.timeout_s, _KUBERNETES_SECONDS)
-    granted = await _read("our grants", lambda: kubernetes.ledger(options.state_dir), seconds)
+    granted = await _read("our grants", lambda: read_ledger(options.state_dir), seconds)
     known = Ledger() if isinstance(granted, Unknown) else granted
     return await kubernetes.holdings(options.kubelet_dir, known, seconds)
 

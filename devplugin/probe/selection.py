@@ -4,16 +4,14 @@ import contextlib
 import fcntl
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import msgspec
-
 from devplugin.admission.conflicts import holders
-from devplugin.admission.ledger import Claim, Ledger, SavedLedger
+from devplugin.admission.ledger import Claim
 from devplugin.hardware.rdma import node_exists
 from devplugin.hardware.sysfs import target
-from devplugin.host.files import read_text
+from devplugin.host.grants import read_ledger
 from devplugin.model import InputError, Listing, Machine, Nic
 from devplugin.model.pci import pci_address
 from devplugin.probe.results import Obstacle
@@ -78,26 +76,11 @@ async def held(
     }
 
 
-def _claims(listing: Listing, state_dir: Path) -> Iterator[Claim]:
-    """The plugin's record adds init containers' devices, and the NICs that came along."""
-    ledger = Ledger()
-    with contextlib.suppress(InputError, msgspec.DecodeError, RecursionError):
-        ledger = Ledger(msgspec.json.decode(read_text(state_dir / "grants.json"), type=SavedLedger))
-    ledger.update(listing, {})
-    return ledger.claims(
-        (resource, each, pod)
-        for pod, containers in listing.items()
-        for grants in containers.values()
-        for resource, ids in grants.items()
-        for each in ids
-    )
-
-
 def holders_of(
     listing: Listing, machine: Machine, state_dir: Path, sysfs: Path
 ) -> dict[str, Claim]:
     """One for each held device, by its ID."""
-    claims = list(_claims(listing, state_dir))
+    claims = list(read_ledger(state_dir).claims_in(listing))
     found = {device: theirs[0] for device, theirs in holders(claims, machine).items()}
     for claim in claims:
         if claim.candidate not in machine.owners and not claim.companions:

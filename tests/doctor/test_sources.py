@@ -16,6 +16,7 @@ from devplugin.doctor import examination, gathering
 from devplugin.doctor.facts import Unknown
 from devplugin.doctor.sources import kernel, kubernetes, network
 from devplugin.hardware import Roots
+from devplugin.host.grants import read_ledger
 from devplugin.kubelet.folder import Folder
 from devplugin.simulator import ApiServer
 from tests.doctor.sound import SoundNode, pci_config, results, text, troubles
@@ -108,7 +109,7 @@ async def test_the_kubelet_tells_of_holders_and_rivals(tmp_path):
         granted = Ledger()  # as for an init container, which the kubelet does not list
         granted.granted(GPU, {"g3"}, spec.name, spec.uid, frozenset())
         (tmp_path / "grants.json").write_bytes(msgspec.json.encode(granted.saved))
-        holdings = await kubernetes.holdings(kubelet.root, kubernetes.ledger(tmp_path), 5)
+        holdings = await kubernetes.holdings(kubelet.root, read_ledger(tmp_path), 5)
         assert holdings.ids == {(GPU, "g0"), (GPU, "g3")}
 
         folder = Folder(kubelet.root)

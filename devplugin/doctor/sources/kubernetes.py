@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from devplugin.admission.ledger import Ledger, SavedLedger
+from devplugin.admission.ledger import Ledger
 from devplugin.cluster import Api, ApiError
 from devplugin.doctor.facts import NO_KUBELET, Holdings, PluginFolder, Unknown
 from devplugin.host.files import read_text
@@ -72,14 +72,6 @@ def plugin_folder(folder: Folder, resources: Iterable[str]) -> PluginFolder:
     )
 
 
-def ledger(state_dir: Path) -> Ledger:
-    """The plugin's own record, for what init containers hold. A damaged one is left in place."""
-    try:
-        return Ledger(msgspec.json.decode(read_text(state_dir / "grants.json"), type=SavedLedger))
-    except (InputError, msgspec.DecodeError, RecursionError):
-        return Ledger()
-
-
 async def holdings(kubelet_dir: Path, granted: Ledger, seconds: float) -> Holdings:
     client = PodResources(kubelet_dir)
     try:
@@ -88,15 +80,7 @@ async def holdings(kubelet_dir: Path, granted: Ledger, seconds: float) -> Holdin
         return Holdings(error=error.cause)
     finally:
         await client.close()
-    granted.update(listing, {})
-    listed = (
-        (resource, held, pod)
-        for pod, containers in listing.items()
-        for grants in containers.values()
-        for resource, ids in grants.items()
-        for held in ids
-    )
-    ids = frozenset((claim.resource, claim.id) for claim in granted.claims(listed))
+    ids = frozenset((claim.resource, claim.id) for claim in granted.claims_in(listing))
     return Holdings(pods=len(listing), ids=ids)
 
 
