@@ -119,7 +119,8 @@ def test_no_pod_fails_during_an_upgrade(free, plugin, pods):
         arrive()
         return plugin.sole_pod() not in (None, old)
 
-    old = plugin.name
+    # A kubelet restart leaves it unready for a moment, and an unready pod is stopped at once.
+    old = until(plugin.sole_pod, "the plugin to be ready")
     plugin.upgrade({"podAnnotations": {"replaces": old}})
     until(replaced, "the old plugin to be replaced")
     arrive()
