@@ -9,11 +9,9 @@ demo: .venv/installed
 test: .venv/installed-test
 	$(BIN)/pytest -q -n 2
 
-# Soft-RoCE NICs in a QEMU guest. Needs the Debian packages in tests/guest/packages.txt.
+# Soft-RoCE NICs in two QEMU guests. Needs the Debian packages in tests/guest/packages.txt.
 guest: .venv/guest/installed
-	.venv/guest/bin/python -m compileall -q devplugin tests/support
-	GUEST_TIMEOUT=900 tests/guest/boot.sh env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		.venv/guest/bin/python -m pytest -sv --color=no --noconftest tests/guest/soft_roce.py
+	tests/guest/run.sh .venv/guest/bin/python
 
 # pyverbs comes with Debian's Python, and no other can import it.
 .venv/guest/installed: pyproject.toml

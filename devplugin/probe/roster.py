@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from devplugin.model import InputError
 
-DEFAULT_PORT = 9412
+DEFAULT_PORT = 9420
 MAX_HOSTS = 128
 _ENTRY = re.compile(
     r"(?:\[(?P<v6>[0-9a-f:.]{2,45})\]|(?P<name>[a-z0-9_][a-z0-9_.-]{0,252}))(?::(?P<port>[0-9]{1,5}))?"

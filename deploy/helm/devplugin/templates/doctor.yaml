@@ -41,11 +41,14 @@ spec:
             {{- include "devplugin.nodeSecurityContext" . | nindent 12 }}
           volumeMounts:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry, readOnly: true}
             {{- include "devplugin.nodeMounts" . | nindent 12 }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
+        - name: plugins-registry
+          hostPath: {path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}, type: Directory}
         {{- include "devplugin.nodeVolumes" . | nindent 8 }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
