@@ -7,7 +7,8 @@ demo: .venv/installed
 	$(BIN)/devplugin demo
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n 2
+	@$(BIN)/python -m compileall -q devplugin  # many tests start it afresh
+	$(BIN)/pytest -q -n 3
 
 # Soft-RoCE NICs in two QEMU guests. Needs the Debian packages in tests/guest/packages.txt.
 guest: .venv/guest/installed

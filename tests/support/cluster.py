@@ -165,6 +165,9 @@ async def cluster(**nodes):
         }
         made.kubeconfig.write_text(json.dumps(config))
         yield made
+    for connection in made.connections:
+        connection.cancel()
+    await asyncio.gather(*made.connections)
 
 
 @dataclass
