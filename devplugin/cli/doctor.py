@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Literal
 
 import click
-import msgspec
 
 from devplugin import cluster
 from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import flag
 from devplugin.cli.render import doctor_report
+from devplugin.cli.render.json_text import json_text
 from devplugin.config import Config, loads
 from devplugin.daemon.config_origin import origin
 from devplugin.doctor import Options, Report, examine
@@ -109,7 +109,7 @@ def command(
             if kept:
                 kept.save(report)
         if output == "json":
-            click.echo(msgspec.json.format(msgspec.json.encode(report)))
+            click.echo(json_text(report))
         else:
             doctor_report.show(report, verbose)
     sys.exit(report.exit_code)

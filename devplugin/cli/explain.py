@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
-import msgspec
 
 from devplugin.cli import options
 from devplugin.cli.inputs import find_devices, load_config, load_snapshot
 from devplugin.cli.options import flag
+from devplugin.cli.render.json_text import json_text
 from devplugin.health import Tracker
 from devplugin.model import Grants, InputError
 from devplugin.model.errors import unknown
@@ -92,7 +92,7 @@ def command(
             )
         )
     elif output == "json":
-        click.echo(msgspec.json.format(msgspec.json.encode(explain(outcome, rivals(outcome)))))
+        click.echo(json_text(explain(outcome, rivals(outcome))))
     else:
         from devplugin.cli.render import explanation
 

@@ -28,7 +28,7 @@ def load_snapshot(
     sysfs_root: Path,
     dev_root: Path,
     driver_root: Path,
-    nccl_topology: Path | None = None,
+    nccl_topology: Path | None,
 ) -> Snapshot:
     tree = load_nccl_tree(nccl_topology)
     roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)

@@ -10,6 +10,7 @@ import msgspec
 
 from devplugin.cli import options
 from devplugin.cli.options import flag
+from devplugin.cli.render.json_text import json_text
 from devplugin.cluster import ApiError
 from devplugin.cluster.pods import get_pod
 from devplugin.model import InputError, PodName, PodSpec
@@ -59,7 +60,7 @@ def command(
         inquiry = Inquiry(lambda _: wish, required | requirements.parse(spec.require))
     found = survey(fleet, _words(by), inquiry)
     if output == "json":
-        click.echo(msgspec.json.format(msgspec.json.encode(found)))
+        click.echo(json_text(found))
     else:
         from devplugin.cli.render import nodes_report
 

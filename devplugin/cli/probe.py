@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from devplugin.cli import options
 from devplugin.cli.inputs import find_devices, load_snapshot
 from devplugin.cli.options import PATH, F, flag
+from devplugin.cli.render.json_text import json_text
 from devplugin.cli.render.probe_figures import progress_line
 from devplugin.hardware import Roots
 from devplugin.host.files import read_text, write_atomically
@@ -100,7 +100,7 @@ def command(
     )
     run = Run(snapshot, settings, lambda news: click.echo(progress_line(news), err=True))
     report = asyncio.run(_until_terminated(run))
-    text = msgspec.json.format(msgspec.json.encode(report)).decode()
+    text = json_text(report)
     if given["output"] == "json":
         click.echo(text)
     else:

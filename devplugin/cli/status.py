@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import click
-import msgspec
 
 from devplugin.cli import options
+from devplugin.cli.render.json_text import json_text
 from devplugin.daemon.protocol import GetStatus, send
 
 
@@ -17,7 +17,7 @@ def command(state_dir: Path, output: str) -> None:
     status = send(state_dir, GetStatus()).status
     assert status
     if output == "json":
-        click.echo(msgspec.json.format(msgspec.json.encode(status)))
+        click.echo(json_text(status))
     else:
         from devplugin.cli.render import status_report
 

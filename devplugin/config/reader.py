@@ -8,9 +8,9 @@ import contextlib
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import yaml
@@ -24,6 +24,7 @@ MAX_CHARACTERS = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 20_000  # with aliases expanded
 
+T = TypeVar("T")
 Path = tuple[str | int, ...]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULL = "tag:yaml.org,2002:null"
@@ -39,12 +40,21 @@ class Invalid(Exception):
 
 def loads(text: str, source: str, check: Callable[[Config], object] = lambda _: None) -> Config:
     """`check` may raise `Invalid` for what only a higher floor knows, such as stage names."""
+    check_size(text, source)
+    return one_reading(lambda spaced: _load(spaced, source, check), _without_tabs(text), source)
+
+
+def check_size(text: str, source: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{source}: larger than the limit of {MAX_CHARACTERS // 1024} KiB")
+
+
+def one_reading(read: Callable[[str], T], texts: Iterable[str], source: str) -> T:
+    """What a file means, given its text at each tab width. Those that can be read must agree."""
     readings, errors = [], []
-    for spaced in _without_tabs(text):
+    for spaced in texts:
         try:
-            readings.append(_load(spaced, source, check))
+            readings.append(read(spaced))
         except InputError as error:
             errors.append(error)
     if not readings:
@@ -74,14 +84,21 @@ def _load(text: str, source: str, check: Callable[[Config], object]) -> Config:
     return config
 
 
+def nests_deeper(text: str, loader: Any, limit: int) -> bool:
+    """Ask before composing or loading, which recurse; parsing does not."""
+    depth = 0
+    for event in yaml.parse(text, loader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > limit:
+            return True
+    return False
+
+
 def compose(text: str, source: str) -> Node:
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):  # composing recurses; parsing does not
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels")
+        if nests_deeper(text, yaml.SafeLoader, MAX_DEPTH):
+            raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels")
         documents = [n for n in yaml.compose_all(text, yaml.SafeLoader) if n.tag != _NULL]
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""

@@ -24,7 +24,6 @@ from devplugin.daemon.sandbox import Sandbox
 from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.view import View
 from devplugin.formats.nccl_tree import NcclTree
-from devplugin.formats.overlay import overlay
 from devplugin.hardware import Monitor, Patience, Roots, gpus_on_bus
 from devplugin.host import control
 from devplugin.kubelet import Plugins, PodResources
@@ -52,15 +51,6 @@ class Options:
     node_name: str | None = None
     publish: Publish = field(default_factory=Publish)
     patience: Patience = field(default_factory=Patience)
-
-
-class _OverlaidNode(Node):
-    """Snapshots come from operators' commands as well as from the monitor, and all pass here."""
-
-    nccl_tree: NcclTree | None = None
-
-    def observe(self, snapshot: Snapshot) -> None:
-        super().observe(overlay(snapshot, self.nccl_tree))
 
 
 async def serve(options: Options) -> None:
@@ -95,8 +85,7 @@ async def serve(options: Options) -> None:
 
         admissions, counts = Admissions(pod_resources, pods, memory.ledger()), Counts()
         cleanup.callback(memory.keep_ledger, admissions.holdings.ledger)
-        node = _OverlaidNode(source.current, admissions.holdings, memory, has_gpus)
-        node.nccl_tree = options.nccl_tree
+        node = Node(source.current, admissions.holdings, memory, has_gpus, options.nccl_tree)
         reporter = Reporter(node, counts, events)
         lulls = Lulls(Allocator(node, admissions, sandbox, reporter))
         plugins = Plugins(options.kubelet_dir, lulls)

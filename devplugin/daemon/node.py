@@ -11,6 +11,8 @@ from devplugin.admission.conflicts import holders, withheld
 from devplugin.admission.ledger import Claim
 from devplugin.daemon.config_source import Loaded
 from devplugin.daemon.memory import Memory
+from devplugin.formats.nccl_tree import NcclTree
+from devplugin.formats.overlay import overlay
 from devplugin.handover.gpus import cdi_name, extra_cdi_names
 from devplugin.health import Tracker
 from devplugin.model import Condition, Device, Machine, Snapshot
@@ -24,7 +26,12 @@ _TICK_SECONDS = 0.5  # a hold-down ends with no news from the hardware
 
 class Node:
     def __init__(
-        self, loaded: Loaded, holdings: Holdings, memory: Memory, gpus_on_bus: bool = False
+        self,
+        loaded: Loaded,
+        holdings: Holdings,
+        memory: Memory,
+        gpus_on_bus: bool,
+        nccl_tree: NcclTree | None,
     ) -> None:
         self.config, self.strategies = loaded.config, loaded.strategies
         self.snapshot = Snapshot(machine=Machine.build())
@@ -37,6 +44,7 @@ class Node:
         self.on_lists: Callable[[Mapping[str, Sequence[Listed]]], None] = lambda lists: None
         self.on_health: Callable[[Device, Condition | None], None] = lambda device, now: None
         self._holdings, self._memory, self._gpus_on_bus = holdings, memory, gpus_on_bus
+        self._nccl_tree = nccl_tree
         self._tracker = Tracker(memory.faults(), memory.boot_id)
         self._inputs: object = None
         self._plain: tuple[object, Offers] = None, self.offers
@@ -47,7 +55,7 @@ class Node:
             self.refresh()
 
     def observe(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+        self.snapshot = overlay(snapshot, self._nccl_tree)
         self.refresh()
 
     def clear(self, device_id: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import yaml
 
+from devplugin.config.reader import nests_deeper
 from devplugin.host.files import MAX_FILES, read_text
 from devplugin.model import InputError
 
@@ -61,10 +62,6 @@ def _names(path: Path) -> frozenset[str]:
 def _yaml(text: str) -> object:
     """With every scalar as text, or the MIG device `0:1` would be a number in base 60."""
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-    depth = 0
-    for event in yaml.parse(text, loader):  # the C loader recurses without a limit
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MAX_DEPTH:
-            raise ValueError(f"nested deeper than the limit of {_MAX_DEPTH} levels")
+    if nests_deeper(text, loader, _MAX_DEPTH):
+        raise ValueError(f"nested deeper than the limit of {_MAX_DEPTH} levels")
     return yaml.load(text, loader)

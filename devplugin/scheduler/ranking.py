@@ -1,6 +1,5 @@
 """Which of some nodes a pod may go to, and how good each is for it."""
 
-import math
 import time
 from collections.abc import Iterable, Mapping
 
@@ -15,7 +14,7 @@ _UNJUDGED = NoFit(reason="there was no time to judge this node")
 
 
 def verdicts(
-    fleet: Fleet, pod: PodSpec, names: Iterable[str], seconds: float = math.inf
+    fleet: Fleet, pod: PodSpec, names: Iterable[str], seconds: float
 ) -> dict[str, Verdict]:
     try:
         required = requirements.parse(pod.require)

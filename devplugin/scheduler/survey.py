@@ -58,12 +58,12 @@ class Inquiry:
     required: frozenset[str]
 
 
-def counted(gpus: int, nics: int, offers: Offers, strategy: str | None = None) -> Wish:
+def counted(gpus: int, nics: int, offers: Offers) -> Wish:
     """So many of the node's first GPU resource, and of its first NIC resource."""
     gpu = next(iter(offers.gpu_resources), "nvidia.com/gpu")
     nic = next(iter(offers.nic_resources), "rdma/hca")
     wants = tuple(sorted((resource, n) for resource, n in ((gpu, gpus), (nic, nics)) if n))
-    return Wish(((Role.APP, wants),), strategy)
+    return Wish(((Role.APP, wants),))
 
 
 def survey(fleet: Fleet, keys: Sequence[str], inquiry: Inquiry | None) -> Survey:

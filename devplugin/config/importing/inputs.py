@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from devplugin.config.importing import mellanox, nvidia, variables, workloads
-from devplugin.config.importing.values import Notes, Value, check_size, documents
+from devplugin.config.importing.values import Notes, Value, documents
+from devplugin.config.reader import check_size
 from devplugin.model import InputError
 
 _EXPECTED = (

@@ -10,7 +10,7 @@ import yaml
 
 from devplugin.config import Config, loads
 from devplugin.config.fleet import DEFAULT
-from devplugin.config.importing.values import check_size
+from devplugin.config.reader import check_size
 
 _SOURCE = "the imported config"
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from devplugin.config.reader import MAX_CHARACTERS, MAX_VALUES, compose
+from devplugin.config.reader import MAX_VALUES, compose, one_reading
 from devplugin.model import InputError
 from devplugin.model.errors import unknown
 
@@ -108,11 +108,6 @@ class Value:
                 notes.add(value, "an unknown key; left out.")
 
 
-def check_size(text: str, source: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{source}: larger than the limit of {MAX_CHARACTERS // 1024} KiB")
-
-
 def documents(text: str, source: str) -> list[Value]:
     """Those that are not empty."""
     text = text.replace("\N{NO-BREAK SPACE}", " ")
@@ -121,17 +116,8 @@ def documents(text: str, source: str) -> list[Value]:
     except InputError:
         if "\t" not in text:
             raise
-    readings, errors = [], []
-    for width in 2, 4, 8:  # PyYAML refuses tabs, even in JSON
-        try:
-            readings.append(_documents(text.expandtabs(width), source))
-        except InputError as error:
-            errors.append(error)
-    if not readings:
-        raise errors[0]
-    if any(reading != readings[0] for reading in readings):
-        raise InputError(f"{source}: its meaning depends on the width of a tab; indent with spaces")
-    return readings[0]
+    texts = (text.expandtabs(width) for width in (2, 4, 8))  # PyYAML refuses tabs, even in JSON
+    return one_reading(lambda spaced: _documents(spaced, source), texts, source)
 
 
 def _documents(text: str, source: str) -> list[Value]:
