@@ -104,6 +104,9 @@ async def test_metrics_probes_and_json_logs():
             assert [(await get(n, p))[0] for p in ("/healthz", "/readyz", "/x")] == [200, 200, 404]
             await n.kubelet.stop()
             await eventually(lambda: "waiting for" in n.log)
+            # That is logged when the kubelet's socket goes, which can be before its streams end.
+            while f'watching{{resource="{NIC}"}} 0.0' not in (await get(n, "/metrics"))[1]:
+                pass
             assert [(await get(n, p))[0] for p in ("/healthz", "/readyz")] == [200, 503]
         assert all(json.loads(line)["message"] for line in n.log.splitlines())
         await n.kubelet.start()
