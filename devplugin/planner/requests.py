@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from devplugin.admission import Subject
 from devplugin.model import Candidate, Demand, Grants, Placement, Request
 from devplugin.offers import Mode, Offer, Offers
 from devplugin.planner.packing import viable
@@ -35,17 +34,23 @@ def container_asks(question: Question, offers: Offers) -> Asks:
         elif units := subject.wants.get(resource):
             asks[resource] = foreseen(question, offer, units, subject.reusable.get(resource, _NONE))
         if offer.mode is Mode.MEMORY and resource in asks:
-            asks[resource] = _leaving_room(asks[resource], offer, subject)
+            asks[resource] = _leaving_room(asks[resource], offer, question)
     return _on_offer(asks, offers, question.barred)
 
 
-def _leaving_room(ask: Ask, offer: Offer, subject: Subject) -> Ask:
-    if ask.must or not subject.spec or not subject.container or len(subject.spec.containers) < 2:
+def _leaving_room(ask: Ask, offer: Offer, question: Question) -> Ask:
+    """Confines a container's GPU memory to the GPUs that leave room for the rest of its pod."""
+    spec, container = question.subject.spec, question.subject.container
+    if ask.must or not spec or not container or len(spec.containers) < 2:
         return ask
-    gpu_of = {i: offer.entries[i].candidate_id for i in ask.ids if i in offer.entries}
-    containers = subject.spec.containers[subject.spec.containers.index(subject.container) :]
-    gpus = viable(Counter(gpu_of.values()), containers, offer.resource)
-    return ask._replace(ids=frozenset(i for i in gpu_of if gpu_of[i] in gpus)) if gpus else ask
+    containers = spec.containers[spec.containers.index(container) :]
+    # A topology hint confines this container. The later ones may get hints of their own.
+    for reach in dict.fromkeys([ask.ids, ask.ids | question.free.get(offer.resource, _NONE)]):
+        gpu_of = {i: offer.entries[i].candidate_id for i in reach if i in offer.entries}
+        gpus = viable(Counter(gpu_of.values()), containers, offer.resource)
+        if ids := frozenset(i for i in ask.ids if gpu_of.get(i) in gpus):
+            return ask._replace(ids=ids)
+    return ask
 
 
 def pod_asks(question: Question, offers: Offers, container: Asks) -> Asks:

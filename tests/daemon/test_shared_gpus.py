@@ -111,6 +111,16 @@ async def test_a_containers_memory_leaves_room_for_the_rest_of_its_pod(taken, fi
 
 
 @in_loop
+async def test_a_pod_that_fits_exactly_is_admitted():
+    async with any_node({"gpus": {"memory": {"devices": "*"}}}) as n:
+        await n.kubelet.wait_for(MEMORY)
+        sizes = [10] * 8 + [70] * 8
+        containers = (Container(name=f"c{i}", wants={MEMORY: size}) for i, size in enumerate(sizes))
+        await n.kubelet.admit(pod("p", *containers))
+        assert n.kubelet.free(MEMORY) == []
+
+
+@in_loop
 async def test_packed_replicas_are_packed_within_a_pod_too():
     async with any_node({"gpus": {"timeSlicing": {"replicas": 4, "policy": "packed"}}}) as n:
         await n.kubelet.wait_for(GPU)
