@@ -19,7 +19,7 @@ from devplugin.model import Gpu, LinkLayer, Machine, Nic, Port
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import bind
 from devplugin.strategy.search import budget
-from tests.support.machines import request
+from tests.support.machines import request, with_vfs
 
 CUBE = MACHINES["dgx-1"]()
 
@@ -52,6 +52,11 @@ def shapes():
     slots = random.Random(1).sample(range(16), 16)
     yield "8+16, NVSwitch", machine(8, 16, lambda a, b: 18), 1
     yield "8+16, cube mesh", machine(8, 16, cube), 1
+    yield "8+32, NVSwitch", machine(8, 32, lambda a, b: 18), 1
+    yield "8+32, cube mesh", machine(8, 32, cube), 1
+    yield "8+32, four VFs of each PF", with_vfs(machine(8, 8, lambda a, b: 18), 4), 1
+    yield "8+32, `aws-p5`", MACHINES["aws-p5"](), 1
+    yield "4+4, `gb300`", MACHINES["gb300"](), 1
     for name, nvlinks in {
         "NVSwitch": lambda a, b: 18,
         "NVSwitch, 4 GPUs with lost links": lambda a, b: min(active[a], active[b]),

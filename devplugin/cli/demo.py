@@ -21,6 +21,7 @@ from devplugin.simulator.demo import Pod, placements, workload
 from devplugin.strategy.registry import Strategies
 
 _BASELINE = "first-fit"
+_NEAR_NICS = "NICs on a GPU's switch"
 
 
 @click.command("demo")
@@ -47,14 +48,22 @@ def command(topology: str, strategy: str) -> None:
     for pod, *placed in zip(pods, *columns, strict=True):
         asks = f"{pod.name}\n{counted(pod.gpus, 'GPU')}, {counted(pod.nics, 'NIC')}"
         table.add_row(asks, *(_cell(machine, pod, ids) for ids in placed))
-    table.columns[0].footer = "GPUDirect pairs"
+    table.columns[0].footer = "\n".join(_totals(machine, pods, columns[0]))
     for column, placed in zip(table.columns[1:], columns, strict=True):
-        pairs = sum(Quality.of(machine, ids).gpudirect_pairs for ids in placed)
-        column.footer = f"{pairs} of {sum(min(pod.gpus, pod.nics) for pod in pods)}"
+        column.footer = "\n".join(_totals(machine, pods, placed).values())
     console = Console(highlight=False)
     size = f"{counted(len(machine.gpus), 'GPU')} and {counted(len(machine.nics), 'RDMA NIC')}"
     console.print(Text(f"{printable(topology)}: {size}. The pods arrive in this order."))
     console.print(table)
+
+
+def _totals(machine: Machine, pods: Sequence[Pod], placed: list[list[str]]) -> dict[str, str]:
+    qualities = [Quality.of(machine, ids) for ids in placed]
+    pairs, possible = sum(q.gpudirect_pairs for q in qualities), sum(pod.pairs for pod in pods)
+    totals = {"GPUDirect pairs": f"{pairs} of {possible}"}
+    if (nics := sum(pod.nics for pod in pods if pod.gpus)) > possible:
+        totals[_NEAR_NICS] = f"{sum(q.near_nics for q in qualities)} of {nics}"
+    return totals
 
 
 def _cell(machine: Machine, pod: Pod, ids: list[str]) -> Text:
@@ -69,7 +78,9 @@ def _cell(machine: Machine, pod: Pod, ids: list[str]) -> Text:
     if pairs := pod.gpus * (pod.gpus - 1) // 2:
         verdict(f"NVLink pairs {quality.nvlink_pairs}/{pairs}", quality.nvlink_pairs == pairs)
         verdict(counted(quality.numa_nodes, "NUMA node"), quality.numa_nodes == 1)
-    if possible := min(pod.gpus, pod.nics):
+    if pod.pairs:
         pairs = quality.gpudirect_pairs
-        verdict(f"GPUDirect pairs {pairs}/{possible}", pairs == possible)
+        verdict(f"GPUDirect pairs {pairs}/{pod.pairs}", pairs == pod.pairs)
+    if pod.nics > pod.gpus > 0:
+        verdict(f"{_NEAR_NICS} {quality.near_nics}/{pod.nics}", quality.near_nics == pod.nics)
     return cell

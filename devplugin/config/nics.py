@@ -21,6 +21,7 @@ class Selector(Section, frozen=True, kw_only=True):
     model: Annotated[tuple[str, ...], doc("PCI device IDs, such as `1021`.")] = ()
     driver: Annotated[tuple[str, ...], doc("Kernel drivers, such as `mlx5_core`.")] = ()
     link_layer: Annotated[tuple[LinkLayer, ...], doc("The link layer of any of its ports.")] = ()
+    virtual: Annotated[bool | None, doc("Whether it is an SR-IOV virtual function.")] = None
     min_rate_gbps: Annotated[float | None, doc("Its fastest port is at least this fast.")] = None
     max_rate_gbps: Annotated[float | None, doc("Its fastest port is at most this fast.")] = None
 

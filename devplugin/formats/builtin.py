@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from devplugin.model import Gpu, LinkLayer, Machine, Nic, Port
+from devplugin.model import DmaFunction, Gpu, LinkLayer, Machine, Nic, Port
 
 _Bridges = tuple[str, ...]
 
@@ -68,6 +68,31 @@ class _Board:
         )
         self.nics.append(nic)
 
+    def efa(self, parent: _Bridges) -> None:
+        """AWS's own NIC, which has no netdev, link layer or management nodes."""
+        port = self._port(parent)
+        address = self._address(port)
+        nic = Nic(
+            id=address,
+            name=f"rdmap{self._bus}s0",
+            pci_address=address,
+            pci_bridges=port,
+            numa_node=self._numa_node,
+            ports=(Port(number=1, rate_gbps=100),),
+            vendor="1d0f",
+            model="efa1",
+            driver="efa",
+            uverbs=f"uverbs{len(self.nics)}",
+        )
+        self.nics.append(nic)
+
+    def dma_function(self, parent: _Bridges, nic: int) -> None:
+        port = self._port(parent)
+        dma = DmaFunction(
+            pci_address=self._address(port), pci_bridges=port, numa_node=self._numa_node
+        )
+        self.nics[nic] = replace(self.nics[nic], dma_function=dma)
+
     def machine(self, nvlinks: Callable[[int, int], int]) -> Machine:
         return Machine.build(self.gpus, self.nics, nvlinks=lambda a, b: nvlinks(a.index, b.index))
 
@@ -86,7 +111,8 @@ class _Board:
 
 
 _IB, _ETHERNET = LinkLayer.INFINIBAND, LinkLayer.ETHERNET
-_CX4, _CX5, _CX6, _CX6_DX, _CX7 = "1013", "1017", "101b", "101d", "1021"
+_CX4, _CX5, _CX6, _CX6_DX, _CX7, _CX8 = "1013", "1017", "101b", "101d", "1021", "1023"
+_NVL72 = f"{uuid.uuid5(uuid.NAMESPACE_OID, 'NVL72')}.1"
 
 
 def _hgx_h100() -> Machine:
@@ -145,10 +171,33 @@ def _dgx_2() -> Machine:
 
 def _gb200() -> Machine:
     """One tray: 4 GPUs on NVSwitches and 4 NICs, on 2 Grace CPUs, with no shared PCIe switch."""
-    board = _Board("NVIDIA GB200", 186, clique=f"{uuid.uuid5(uuid.NAMESPACE_OID, 'NVL72')}.1")
+    board = _Board("NVIDIA GB200", 186, clique=_NVL72)
     for numa_node in 0, 0, 1, 1:
         board.gpu(board.host_bridge(numa_node))
         board.nic(board.host_bridge(numa_node), _CX7, 400, _IB)
+    return board.machine(lambda a, b: 18)
+
+
+def _gb300() -> Machine:
+    """One tray like `gb200`'s, but each NIC has a Data Direct DMA function on a GPU's switch."""
+    board = _Board("NVIDIA GB300", 278, clique=_NVL72)
+    for numa_node in 0, 0, 1, 1:
+        board.nic(board.switch(board.host_bridge(numa_node)), _CX8, 800, _IB)
+    for numa_node, nic in (0, 1), (0, 0), (1, 3), (1, 2):  # not in the NICs' order
+        switch = board.switch(board.host_bridge(numa_node))
+        board.dma_function(switch, nic)
+        board.gpu(board.switch(switch))
+    return board.machine(lambda a, b: 18)
+
+
+def _aws_p5() -> Machine:
+    """8 GPUs on NVSwitches, each with four EFA NICs on its own PCIe switch."""
+    board = _Board("NVIDIA H100 80GB HBM3", 80)
+    for numa_node in 0, 0, 0, 0, 1, 1, 1, 1:
+        switch = board.switch(board.host_bridge(numa_node))
+        for _ in range(4):
+            board.efa(switch)
+        board.gpu(switch)
     return board.machine(lambda a, b: 18)
 
 
@@ -171,5 +220,7 @@ MACHINES: Mapping[str, Callable[[], Machine]] = {
     "dgx-1": _dgx_1,
     "dgx-2": _dgx_2,
     "gb200": _gb200,
+    "gb300": _gb300,
+    "aws-p5": _aws_p5,
     "pcie-bridged": _pcie_bridged,
 }

@@ -60,7 +60,8 @@ def _laid(machine: Machine, tree: NcclTree) -> tuple[Machine, tuple[str, ...]]:
 def _match(device: Device, listed: Mapping[str, Place]) -> str | None:
     address = device.pci_address
     if address and address not in listed and isinstance(device, Nic):
-        address = address[:-1] + "0"  # NCCL lists a card once, under its first function.
+        # NCCL lists a card once, under its first function.
+        address = device.link if device.link in listed else device.link[:-1] + "0"
     return address if address in listed else None
 
 

@@ -19,6 +19,7 @@ from devplugin.formats.limits import MAX_NVLINKS, check_count, check_name
 from devplugin.model import (
     AffinityLevel,
     Distance,
+    DmaFunction,
     Gpu,
     InputError,
     LinkLayer,
@@ -87,6 +88,12 @@ class _Port(_Record):
     rate_gbps: Annotated[float, Meta(ge=0, le=1e6)] = 0
 
 
+class _DmaFunction(_Record):
+    pci_address: str
+    pci_bridges: tuple[_Text, ...] = ()
+    numa_node: _Count | None = None
+
+
 class _Nic(_Device):
     ports: tuple[_Port, ...] = ()
     netdevs: tuple[_Text, ...] = ()
@@ -96,6 +103,8 @@ class _Nic(_Device):
     uverbs: _DeviceNode | None = None
     umad: tuple[_DeviceNode, ...] = ()
     issm: tuple[_DeviceNode, ...] = ()
+    physical_function: str | None = None
+    dma_function: _DmaFunction | None = None
 
 
 class _Link(_Record):
@@ -134,7 +143,7 @@ def dump(machine: Machine, left_out: Mapping[str, str], warnings: Iterable[str])
     gpus = {gpu.id for gpu in machine.gpus}
     lists: dict[str, Iterable[object]] = {
         "gpus": (msgspec.convert(gpu, _Gpu, from_attributes=True) for gpu in machine.gpus),
-        "nics": (msgspec.convert(nic, _Nic, from_attributes=True) for nic in machine.nics),
+        "nics": map(_nic_record, machine.nics),
         "links": (
             _Link(a, b, machine.distance(a, b).name, machine.nvlinks(a, b) if a in gpus else 0)
             for a, b in itertools.combinations(order, 2)
@@ -151,6 +160,13 @@ def dump(machine: Machine, left_out: Mapping[str, str], warnings: Iterable[str])
         body = ",".join(f"\n    {json.dumps(msgspec.to_builtins(record))}" for record in records)
         members.append(f'  "{key}": [{body}\n  ]' if body else f'  "{key}": []')
     return "{\n" + ",\n".join(members) + "\n}"
+
+
+def _nic_record(nic: Nic) -> dict[str, object]:
+    """Leaves out the rare keys where they are null, so that releases without them can read it."""
+    record = asdict(msgspec.convert(nic, _Nic, from_attributes=True))
+    rare = "physical_function", "dma_function"
+    return {key: value for key, value in record.items() if value or key not in rare}
 
 
 def recognises(text: str) -> bool:
@@ -205,10 +221,7 @@ def _machine(document: _Document) -> Machine:
     links = _links(document)
     machine = Machine.build(
         map(_gpu, document.gpus),
-        (
-            Nic(**{**asdict(nic), "ports": tuple(Port(**asdict(port)) for port in nic.ports)})
-            for nic in document.nics
-        ),
+        map(_nic, document.nics),
         distance=lambda a, b: Distance[links[frozenset((a.id, b.id))].distance],
         nvlinks=lambda a, b: links[frozenset((a.id, b.id))].nvlinks,
     )
@@ -223,6 +236,12 @@ def _gpu(record: _Gpu) -> Gpu:
     return Gpu(**{**asdict(record), "mig": mig})
 
 
+def _nic(record: _Nic) -> Nic:
+    ports = tuple(Port(**asdict(port)) for port in record.ports)
+    dma = DmaFunction(**asdict(record.dma_function)) if record.dma_function else None
+    return Nic(**{**asdict(record), "ports": ports, "dma_function": dma})
+
+
 def _check_devices(document: _Document) -> None:
     places: dict[str, _Device] = {f"$.gpus[{i}]": gpu for i, gpu in enumerate(document.gpus)}
     places |= {f"$.nics[{i}]": nic for i, nic in enumerate(document.nics)}
@@ -233,8 +252,14 @@ def _check_devices(document: _Document) -> None:
             check_name(value, f"{place}.{field}")
             if (first := seen.setdefault((field, value), place)) != place:
                 raise InputError(f"{place}.{field}: {first} is {value!r} too; make them differ")
-        if (address := device.pci_address) is not None and pci_address(address) != address:
-            raise InputError(f"{place}.pci_address: spell {address!r:.40} like 0000:1b:00.0")
+        addresses = {"pci_address": device.pci_address}
+        if isinstance(device, _Nic):
+            addresses["physical_function"] = device.physical_function
+            if device.dma_function:
+                addresses["dma_function.pci_address"] = device.dma_function.pci_address
+        for field, address in addresses.items():
+            if address is not None and pci_address(address) != address:
+                raise InputError(f"{place}.{field}: spell {address!r:.40} like 0000:1b:00.0")
 
 
 def _check_mig(document: _Document) -> None:

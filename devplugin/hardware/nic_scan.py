@@ -8,6 +8,7 @@ from devplugin.hardware import rdma
 from devplugin.hardware.pci_tree import PciTree
 from devplugin.hardware.settings import Roots
 from devplugin.hardware.sysfs import attribute, inodes, names
+from devplugin.hardware.vpd import VpdCache
 from devplugin.model import Nic
 
 _LOOKS = 4
@@ -28,7 +29,7 @@ class Scanner:
 
     def __init__(self, roots: Roots, settle_s: float) -> None:
         self._roots, self._settle_s = roots, settle_s
-        self._vpd = rdma.VpdCache()
+        self._vpd = VpdCache()
         self._listings: object = None
         self._walked = self._last = Scan()
 
@@ -73,7 +74,7 @@ class Scanner:
     def _walk(self) -> Scan:
         dev = self._roots.dev
         warnings: list[str] = []
-        nics = rdma.scan(PciTree(self._roots.sysfs), dev, warnings, self._vpd)
+        nics, barred = rdma.scan(PciTree(self._roots.sysfs), dev, warnings, self._vpd)
         rdma_cm = rdma.node_exists(dev, "rdma_cm")
         if nics and not rdma_cm:
             warnings.append(
@@ -82,7 +83,7 @@ class Scanner:
             )
         return Scan(
             live=tuple(map(rdma.without_representors, nics)),
-            barred=self._vpd.barred(),
+            barred=barred,
             rdma_cm=rdma_cm,
             warnings=tuple(warnings),
         )

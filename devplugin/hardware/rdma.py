@@ -12,11 +12,9 @@ from pathlib import Path
 from devplugin.hardware.pci_tree import PciTree, function_of
 from devplugin.hardware.settings import Roots
 from devplugin.hardware.sysfs import attribute, entries, target
+from devplugin.hardware.vpd import MELLANOX, VpdCache, dma_functions
 from devplugin.model import LinkLayer, Nic, Port
 
-_MELLANOX = "15b3"
-_MANAGES_NVSWITCHES = b"SMDL=SW_MNG"
-_MAX_VPD_BYTES = 32 << 10
 _MAX_NETDEV_DEPTH = 8
 _LINK_LAYERS = {layer.value: layer for layer in LinkLayer}
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+((vf|sf)\d+)?")
@@ -30,26 +28,10 @@ class _Found:
     """None unless it is a device of the PCI function itself."""
 
 
-class VpdCache:
-    """Reading a VPD can take seconds, so each function's is read once while it is plugged in."""
-
-    def __init__(self) -> None:
-        self._verdicts: dict[str, tuple[int, bool | None]] = {}
-
-    def manages_nvswitches(self, function: Path) -> bool | None:
-        try:
-            inode = function.stat().st_ino
-        except OSError:
-            return False
-        if function.name not in self._verdicts or self._verdicts[function.name][0] != inode:
-            self._verdicts[function.name] = inode, _manages_nvswitches(function)
-        return self._verdicts[function.name][1]
-
-    def barred(self) -> frozenset[str]:
-        return frozenset(address for address, (_, manages) in self._verdicts.items() if manages)
-
-
-def scan(tree: PciTree, dev: Path, warnings: list[str], vpd: VpdCache) -> list[Nic]:
+def scan(
+    tree: PciTree, dev: Path, warnings: list[str], vpd: VpdCache
+) -> tuple[list[Nic], frozenset[str]]:
+    """The NICs, and the addresses of the functions that manage NVSwitches and are left out."""
     nodes = _device_nodes(tree.sysfs)
     found = [
         _read(path, tree, nodes.get(path.name, []), dev)
@@ -58,14 +40,15 @@ def scan(tree: PciTree, dev: Path, warnings: list[str], vpd: VpdCache) -> list[N
     ]
     with_verbs = {each.function for each in found if each.function and each.nic.uverbs}
     nics: dict[str, Nic] = {}
-    unchecked = []
+    unchecked, barred = [], set()
     for each in found:
         nic, function = each.nic, each.function
         if not nic.uverbs and (function in with_verbs or "smi" in nic.name):
             continue  # an SMI device: only for subnet management, beside a real NIC
-        if function and nic.vendor == _MELLANOX:
+        if function and nic.vendor == MELLANOX:
             manages = vpd.manages_nvswitches(function)
             if manages:
+                barred.add(function.name)
                 continue
             if manages is None and LinkLayer.INFINIBAND in nic.link_layers:
                 unchecked.append(nic.name)
@@ -83,7 +66,11 @@ def scan(tree: PciTree, dev: Path, warnings: list[str], vpd: VpdCache) -> list[N
         ],
     }
     warnings += (text.format(", ".join(names)) for text, names in troubles.items() if names)
-    return list(nics.values())
+    pfs = {nic.link for nic in nics.values() if nic.vendor == MELLANOX}
+    dma = dma_functions(tree, vpd, pfs, warnings)
+    return [replace(nic, dma_function=dma.get(nic.link)) for nic in nics.values()], frozenset(
+        barred
+    )
 
 
 def without_representors(nic: Nic) -> Nic:
@@ -111,6 +98,7 @@ def hidden(nic: Nic, roots: Roots) -> Nic | None:
             return None
     except OSError:
         return None
+    nic = replace(nic, physical_function=_physical_function(function))
     verbs, mad = entries(function / "infiniband_verbs"), entries(function / "infiniband_mad")
     if len(verbs) != 1:  # with several, the function has other devices, and any may be theirs
         return nic
@@ -162,8 +150,14 @@ def _read(path: Path, tree: PciTree, nodes: list[str], dev: Path) -> _Found:
         vendor=attribute(function / "vendor").removeprefix("0x") or None,
         model=attribute(function / "device").removeprefix("0x") or None,
         driver=driver.name if driver else None,
+        physical_function=_physical_function(function),
     )
     return _Found(nic=nic, function=function if device == function else None)
+
+
+def _physical_function(function: Path) -> str | None:
+    parent = target(function / "physfn")
+    return parent.name if parent else None
 
 
 def _below(netdev: Path) -> Path | None:
@@ -201,21 +195,3 @@ def _netdevs(path: Path, ports: list[Path], sysfs: Path) -> tuple[str, ...]:
         for name in dict.fromkeys(filter(None, names))
         if not _REPRESENTOR.fullmatch(attribute(sysfs / "class/net" / name / "phys_port_name"))
     )
-
-
-def _manages_nvswitches(function: Path) -> bool | None:
-    """None if we may not look. The mark may be on only some functions of the slot."""
-    slot = function.name.rpartition(".")[0]
-    verdict: bool | None = False
-    for sibling in entries(function.parent):
-        if sibling.name.rpartition(".")[0] != slot:
-            continue
-        try:
-            with (sibling / "vpd").open("rb") as vpd:
-                if _MANAGES_NVSWITCHES in vpd.read(_MAX_VPD_BYTES):
-                    return True
-        except PermissionError:
-            verdict = None
-        except OSError:
-            continue  # VFs and many cards have no VPD
-    return verdict

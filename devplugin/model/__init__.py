@@ -1,7 +1,7 @@
 """Frozen values that every other package shares."""
 
 from devplugin.model.condition import Condition
-from devplugin.model.devices import Device, Gpu, LinkLayer, MigInstance, Nic, Port
+from devplugin.model.devices import Device, DmaFunction, Gpu, LinkLayer, MigInstance, Nic, Port
 from devplugin.model.errors import InputError
 from devplugin.model.machine import AffinityLevel, Machine
 from devplugin.model.pci import Distance
@@ -19,6 +19,7 @@ __all__ = [
     "Demand",
     "Device",
     "Distance",
+    "DmaFunction",
     "Gpu",
     "Grants",
     "InputError",

@@ -68,6 +68,18 @@ class Port:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class DmaFunction:
+    """A second PCI function through which a NIC reaches GPU memory: NVIDIA's Data Direct.
+
+    The fields are those of a `Device`.
+    """
+
+    pci_address: str
+    pci_bridges: tuple[str, ...] = ()
+    numa_node: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Nic(Device):
     """An RDMA device."""
 
@@ -82,6 +94,15 @@ class Nic(Device):
     """Its node under `/dev/infiniband`: `uverbs3`."""
     umad: tuple[str, ...] = ()
     issm: tuple[str, ...] = ()
+    physical_function: str | None = None
+    """If it is an SR-IOV virtual function (VF), the PCI address of the PF whose link it shares."""
+    dma_function: DmaFunction | None = None
+    """If it has one, its distances are measured from there."""
+
+    @property
+    def link(self) -> str:
+        """Equal for a PF and its VFs, which send over the same cable."""
+        return self.physical_function or self.pci_address or self.id
 
     @property
     def link_layers(self) -> frozenset[LinkLayer]:

@@ -72,6 +72,14 @@ class Machine:
         instances = {each.id: gpu.id for gpu in self.gpus for each in gpu.mig or ()}
         return {device: device for device in self.devices} | instances
 
+    @cached_property
+    def shared_links(self) -> tuple[frozenset[str], ...]:
+        """The IDs of each set of NICs that share one link: a PF and its VFs."""
+        by_link: dict[str, set[str]] = {}
+        for nic in self.nics:
+            by_link.setdefault(nic.link, set()).add(nic.id)
+        return tuple(frozenset(nics) for nics in by_link.values() if len(nics) > 1)
+
     def distance(self, a: str, b: str) -> Distance:
         """The PCIe path between two devices, whether or not NVLink joins them too."""
         return self._distances[a][b]

@@ -3,7 +3,7 @@
 import re
 from enum import IntEnum
 
-from devplugin.model.devices import Device
+from devplugin.model.devices import Device, DmaFunction, Nic
 
 _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
@@ -24,7 +24,9 @@ def pci_address(text: str) -> str | None:
     return f"{int(match[1] or '0', 16):04x}:{match[2]}" if match else None
 
 
-def pci_distance(a: Device, b: Device) -> Distance:
+def pci_distance(one: Device, other: Device) -> Distance:
+    """How far data travels between two devices."""
+    a, b = _dma_origin(one), _dma_origin(other)
     shared = 0
     for ours, theirs in zip(a.pci_bridges, b.pci_bridges, strict=False):
         if ours != theirs:
@@ -37,6 +39,10 @@ def pci_distance(a: Device, b: Device) -> Distance:
     if a.numa_node != b.numa_node:
         return Distance.SYS
     return Distance.PHB if shared else Distance.NODE
+
+
+def _dma_origin(device: Device) -> Device | DmaFunction:
+    return device.dma_function if isinstance(device, Nic) and device.dma_function else device
 
 
 def pci_order(device: Device) -> tuple[bool, list[str]]:

@@ -1,8 +1,10 @@
-"""What a set of GPUs and NICs gives its pod, measured directly on the links."""
+"""What a set of GPUs and NICs gives its pod, and leaves for the next, measured on the links."""
 
 from __future__ import annotations
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,19 +12,33 @@ from devplugin.model.devices import Gpu, Nic
 from devplugin.model.machine import Machine, numa_domain
 from devplugin.model.pci import Distance
 
+_Reach = Sequence[Sequence[Distance]]
+"""A row for each GPU, with its distance to each NIC."""
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Quality:
-    """The fields are in the order in which `topology` compares them."""
+    """The criteria of `topology`, in the order in which it compares them.
+
+    *Near* is PXB or nearer. The fields with a default may be absent from an older plugin's status.
+    """
 
     nvlink_pairs: int
     nvlinks: int
     link_layers: int
+    same_pf_pairs: int = 0
+    """Pairs of NICs that are functions of one PF, and so share its link."""
     gpudirect_pairs: int
     same_numa_pairs: int
     numa_nodes: int
     pcie_distance: int
     """Summed over the GPU pairs without NVLink."""
+    evenly_near_nics: int = 0
+    """The NICs that can be dealt to near GPUs, with no GPU getting more than its `even_share`."""
+    near_nics: int = 0
+    """The NICs that are near some GPU."""
+    same_numa_nics: int = 0
+    """The NICs at NODE or nearer to some GPU."""
     gpus_with_near_nic: int
     nic_distance: int
     """Summed from each GPU to its nearest NIC."""
@@ -30,23 +46,25 @@ class Quality:
 
     @classmethod
     def of(cls, machine: Machine, device_ids: Iterable[str]) -> Quality:
-        devices = [machine.devices[device] for device in device_ids]
-        gpus = [device for device in devices if isinstance(device, Gpu)]
-        nics = [device for device in devices if isinstance(device, Nic)]
+        gpus, nics, reach = _devices(machine, device_ids)
         pairs = [(a.id, b.id) for a, b in itertools.combinations(gpus, 2)]
         links = [machine.nvlinks(*pair) for pair in pairs]
-        reach = [[machine.distance(gpu.id, nic.id) for nic in nics] for gpu in gpus]
-        nearest = [min(row) for row in reach if row]
+        to_nearest_nic = [min(row) for row in reach if row]
+        to_nearest_gpu = [min(column) for column in zip(*reach, strict=True)]
         return cls(
             nvlink_pairs=sum(map(bool, links)),
             nvlinks=sum(links),
             link_layers=len({layer for nic in nics for layer in nic.link_layers}),
+            same_pf_pairs=sum(math.comb(n, 2) for n in Counter(nic.link for nic in nics).values()),
             gpudirect_pairs=_matching(reach, Distance.PXB),
             same_numa_pairs=_matching(reach, Distance.NODE),
             numa_nodes=len(set(map(numa_domain, gpus))),
             pcie_distance=sum(machine.distance(*p) for p in pairs if not machine.nvlinks(*p)),
-            gpus_with_near_nic=sum(distance <= Distance.PXB for distance in nearest),
-            nic_distance=sum(nearest),
+            evenly_near_nics=_matching(reach, Distance.PXB, even_share(len(gpus), len(nics))),
+            near_nics=sum(distance <= Distance.PXB for distance in to_nearest_gpu),
+            same_numa_nics=sum(distance <= Distance.NODE for distance in to_nearest_gpu),
+            gpus_with_near_nic=sum(distance <= Distance.PXB for distance in to_nearest_nic),
+            nic_distance=sum(to_nearest_nic),
             rate_gbps=sum(nic.rate_gbps for nic in nics),
         )
 
@@ -62,37 +80,63 @@ class Quality:
             self.nvlink_pairs,
             self.nvlinks,
             -self.link_layers,
+            -self.same_pf_pairs,
             self.gpudirect_pairs,
             self.same_numa_pairs,
             -self.numa_nodes,
             -self.pcie_distance,
+            self.evenly_near_nics,
+            self.near_nics,
+            self.same_numa_nics,
         )
 
 
-def _matching(reach: Sequence[Sequence[Distance]], limit: Distance) -> int:
-    """The size of the largest one-to-one matching of rows to columns within `limit`."""
-    near = [[nic for nic, distance in enumerate(row) if distance <= limit] for row in reach]
-    partner: dict[int, int] = {}
+def even_share(gpus: int, nics: int) -> int:
+    """The most NICs that one GPU gets when they are dealt evenly."""
+    return math.ceil(nics / gpus) if gpus else 0
 
-    def augment(gpu: int, seen: set[int]) -> bool:
-        for nic in sorted(near[gpu], key=partner.__contains__):
-            if nic not in seen:
-                seen.add(nic)
-                if nic not in partner or augment(partner[nic], seen):
-                    partner[nic] = gpu
-                    return True
-        return False
 
-    return sum(augment(gpu, set()) for gpu in range(len(near)))
+def matched_nics(machine: Machine, device_ids: Iterable[str], share: int) -> int:
+    """How many of the NICs can be dealt to near GPUs, at most `share` to each."""
+    _, _, reach = _devices(machine, device_ids)
+    return _matching(reach, Distance.PXB, share)
 
 
 def leftovers(machine: Machine, device_ids: Iterable[str]) -> tuple[int, ...]:
     """How well a set of idle devices would serve later pods. Greater is better."""
     left = set(device_ids)
-    quality, gpus = Quality.of(machine, left), [gpu for gpu in machine.gpus if gpu.id in left]
+    quality, (gpus, _, reach) = Quality.of(machine, left), _devices(machine, left)
+    near_pairs = sum(distance <= Distance.PXB for row in reach for distance in row)
     closeness = sum(
         Distance.SYS - machine.distance(a.id, b.id) + (numa_domain(a) == numa_domain(b))
         for a, b in itertools.combinations(gpus, 2)
     )
-    matched = quality.gpudirect_pairs, quality.same_numa_pairs
-    return quality.nvlink_pairs, quality.nvlinks, *matched, closeness
+    return (
+        *(quality.nvlink_pairs, quality.nvlinks),
+        *(quality.gpudirect_pairs, quality.same_numa_pairs),
+        *(near_pairs, closeness, -quality.same_pf_pairs),
+    )
+
+
+def _devices(machine: Machine, device_ids: Iterable[str]) -> tuple[list[Gpu], list[Nic], _Reach]:
+    devices = [machine.devices[device] for device in device_ids]
+    gpus = [device for device in devices if isinstance(device, Gpu)]
+    nics = [device for device in devices if isinstance(device, Nic)]
+    return gpus, nics, [[machine.distance(gpu.id, nic.id) for nic in nics] for gpu in gpus]
+
+
+def _matching(reach: _Reach, limit: Distance, share: int = 1) -> int:
+    """The most NICs that can be matched to GPUs within `limit`, up to `share` to each GPU."""
+    near = [[nic for nic, distance in enumerate(row) if distance <= limit] for row in reach]
+    partner: dict[int, int] = {}
+
+    def augment(gpu: int, asked: set[int]) -> bool:
+        """Finds the GPU one more NIC: a spare one, or one whose partner can find another."""
+        asked.add(gpu)
+        for nic in sorted(near[gpu], key=partner.__contains__):
+            if nic not in partner or (partner[nic] not in asked and augment(partner[nic], asked)):
+                partner[nic] = gpu
+                return True
+        return False
+
+    return sum(augment(gpu, set()) for gpu, nics in enumerate(near) for _ in nics[:share])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from devplugin.config import Config
-from devplugin.model import Condition, Snapshot
+from devplugin.model import Absence, Condition, Snapshot
 from devplugin.model.snapshot import IMEX_CHANNEL
 from devplugin.offers.gpus import offer_gpus
 from devplugin.offers.levels import with_levels
@@ -22,7 +22,8 @@ def offer(
 ) -> Offers:
     machine, warnings = with_levels(snapshot.machine, config.affinity_levels)
     gpus = offer_gpus(machine.gpus, config, conditions)
-    nics = offer_nics(machine, config, conditions, gpus_on_bus)
+    missing = {device for device, how in snapshot.absent.items() if how is Absence.MISSING}
+    nics = offer_nics(machine, config, conditions, gpus_on_bus, missing)
     warnings += gpus.warnings + nics.warnings
     warnings += (
         f"health.cordon: {reference!r} is not on this node"

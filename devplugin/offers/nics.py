@@ -1,12 +1,12 @@
 """The NICs' resources: exclusive, shared, or a pool; and the NICs that accompany GPUs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from devplugin.config import Config, NicPool
 from devplugin.model import Condition, Machine, Nic
 from devplugin.offers.records import Listed, Mode, Offer, Pool, is_healthy, units
-from devplugin.offers.selection import select
+from devplugin.offers.selection import one_side_of_each_link, select
 
 # A pool's pod keeps its NICs for life, and these faults pass while it runs.
 _PASSING = "link_down", "port_down"
@@ -23,8 +23,13 @@ class NicOffers:
 
 
 def offer_nics(
-    machine: Machine, config: Config, conditions: Mapping[str, Condition], gpus_on_bus: bool
+    machine: Machine,
+    config: Config,
+    conditions: Mapping[str, Condition],
+    gpus_on_bus: bool,
+    missing: Collection[str],
 ) -> NicOffers:
+    """`missing` has the IDs of devices that have gone, such as VFs that were removed."""
     settings, made = config.nics, NicOffers()
     if not settings.enabled:
         return NicOffers(left_out={nic.id: "nics.enabled is false" for nic in machine.nics})
@@ -44,21 +49,26 @@ def offer_nics(
         made.warnings += warnings
         exclusive.update(nics if pool.mode == "exclusive" else ())
         used.update(nics)
+    accompanying = []
+    if settings.accompany.enabled:
+        refused, warnings = select(
+            machine, selected, settings.accompany, "nics.accompany", gpus_on_bus
+        )
+        accompanying = [n for n in selected if n.id not in refused and n not in exclusive]
+        made.warnings += warnings
+        used.update(accompanying)
+    made.left_out |= {nic.id: "in no pool of nics.pools" for nic in selected if nic not in used}
+    present = [nic for nic in selected if nic in used and nic.id not in missing]
+    made.left_out |= one_side_of_each_link(machine, present, settings)
+
+    made.accompanying = tuple(nic for nic in accompanying if nic.id not in made.left_out)
     for pool in settings.pools:
-        if not (nics := members[pool.resource]):
+        if not (nics := [nic for nic in members[pool.resource] if nic.id not in made.left_out]):
             continue
         if pool.mode == "pool":
             made.pools[pool.resource] = _pool(pool, nics, conditions)
         else:
             made.resources[pool.resource] = _offer(pool, nics, conditions, config.strategy)
-    if settings.accompany.enabled:
-        refused, warnings = select(
-            machine, selected, settings.accompany, "nics.accompany", gpus_on_bus
-        )
-        made.accompanying = tuple(n for n in selected if n.id not in refused and n not in exclusive)
-        made.warnings += warnings
-        used.update(made.accompanying)
-    made.left_out |= {nic.id: "in no pool of nics.pools" for nic in selected if nic not in used}
     return made
 
 

@@ -1,6 +1,6 @@
 """Which NICs the config's selectors let through, and why not the rest."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from devplugin.config import Accompany, NicPool, Nics, Selector
@@ -62,9 +62,42 @@ def matches(selector: Selector, nic: Nic) -> bool:
         and any_match([*map(plain, selector.model)], [nic.model])
         and any_match(selector.driver, [nic.driver])
         and any_match(selector.link_layer, nic.link_layers)
+        and selector.virtual in (None, nic.physical_function is not None)
         and (selector.min_rate_gbps is None or rate >= selector.min_rate_gbps)
         and (selector.max_rate_gbps is None or 0 < rate <= selector.max_rate_gbps)
     )
+
+
+def one_side_of_each_link(
+    machine: Machine, nics: Collection[Nic], settings: Nics
+) -> dict[str, str]:
+    """Why some of `nics` are left out, by ID, so that a PF is not offered beside its own VFs.
+
+    The VFs are kept, for pods are what they were made for, unless only the PF is asked for.
+    """
+    sections: list[Nics | NicPool | Accompany] = [settings, *settings.pools]
+    sections += [settings.accompany] if settings.accompany.enabled else []
+    telling = [  # the other keys are alike for a PF and its VFs, and so ask for neither
+        s
+        for section in sections
+        for s in section.include
+        if isinstance(s, Selector)
+        and (s.name or s.netdev or s.pci_address or s.model or s.virtual is not None)
+    ]
+
+    def is_asked_for(nic: Nic) -> bool:
+        return any(matches(selector, nic) for selector in telling)
+
+    left_out: dict[str, str] = {}
+    for functions in machine.shared_links:
+        vfs = [nic for nic in nics if nic.id in functions and nic.physical_function]
+        for pf in (nic for nic in nics if nic.id in functions and not nic.physical_function):
+            if is_asked_for(pf):
+                reason = f"its PF, {pf.name}, is offered, and has the same link"
+                left_out |= {vf.id: reason for vf in vfs if not is_asked_for(vf)}
+            elif vfs:
+                left_out[pf.id] = "its VFs are offered, and have the same link"
+    return left_out
 
 
 def any_match(patterns: Sequence[str], values: Iterable[str | None]) -> bool:
@@ -85,7 +118,9 @@ def _off_rail(machine: Machine, nics: Sequence[Nic]) -> dict[str, str] | None:
     """
 
     def kind(nic: Nic) -> object:
-        return nic.vendor, nic.model, nic.link_layers
+        card = machine.devices.get(nic.link)  # the VFs of many models have one model ID
+        card = card if isinstance(card, Nic) else nic
+        return card.vendor, card.model, card.link_layers
 
     near = {
         gpu.id: [nic for nic in nics if machine.distance(gpu.id, nic.id) <= Distance.PXB]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from devplugin.model.quality import Quality
 from devplugin.planner.outcome import Outcome
-from devplugin.planner.records import Decision, Fallback
+from devplugin.planner.records import Cause, Decision, Fallback
 from devplugin.planner.runner_up import RunnerUp, runner_up
 from devplugin.strategy.pipeline import Step
 
@@ -34,14 +34,13 @@ class Explanation:
 
 def explain(outcome: Outcome, rivals: Iterable[Decision], time: float | None = None) -> Explanation:
     subject, decisions = outcome.subject, outcome.decisions
-    followed = all(frozenset(d.answer) == outcome.holds.get(d.question.resource) for d in decisions)
     return Explanation(
         time=time,
         pod=str(subject.pod) if subject.pod else None,
         container=subject.container.name if subject.container else None,
         strategy=outcome.strategy,
         devices=outcome.names,
-        optimal=bool(decisions) and followed and all(d.optimal for d in decisions),
+        optimal=_is_proven(outcome),
         quality=outcome.quality,
         on_idle_node=outcome.on_idle_node,
         shortfall=outcome.shortfall,
@@ -49,6 +48,17 @@ def explain(outcome: Outcome, rivals: Iterable[Decision], time: float | None = N
         steps=[_named(step, outcome) for decision in decisions[:1] for step in decision.steps],
         fallbacks=outcome.fallbacks,
     )
+
+
+def _is_proven(outcome: Outcome) -> bool:
+    """Whether the container got just the first plan, proven on the facts and not on a guess."""
+    if not outcome.decisions or any(f.cause is Cause.NO_POD_RESOURCES for f in outcome.fallbacks):
+        return False
+    first, resources = outcome.decisions[0], outcome.offers.resources
+    planned = {resource: frozenset(ids) for resource, ids in first.plan.items()}
+    held = {resource: ids for resource, ids in outcome.holds.items() if resource in resources}
+    kubelet_chose_some = not resources.keys().isdisjoint(first.question.subject.holds)
+    return first.optimal and planned == held and not kubelet_chose_some
 
 
 def _named(step: Step, outcome: Outcome) -> Step:

@@ -70,6 +70,8 @@ class Shape(_Record):
     topology_manager: TopologyManager
     pools: Annotated[list[Pool], Meta(max_length=64)] = []
     accompanying: Annotated[list[Number], Meta(max_length=MAX_DEVICES)] = []
+    shared_links: Annotated[list[list[Number]], Meta(max_length=MAX_DEVICES)] = []
+    """The NICs of each PF that has several functions."""
     levels: Annotated[list[list[list[Number]]], Meta(max_length=32)] | None = None
     """Unless they are the derived ones."""
     strategies: dict[_Name, Pipeline | None] = {}

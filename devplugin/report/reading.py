@@ -136,12 +136,14 @@ def _machine(shape: wire.Shape) -> Machine:
         )
         for id, gpu in zip(ids, shape.gpus, strict=False)
     ]
+    link_of = {ids[n]: ids[min(functions)] for functions in shape.shared_links for n in functions}
     nics = [
         Nic(
             id=id,
             pci_address=id,
             name=f"NIC{nic.index}",
             numa_node=nic.numa_node,
+            physical_function=link_of.get(id),
             ports=(
                 Port(number=1, rate_gbps=nic.rate_gbps),
                 *(Port(number=2, link_layer=layer) for layer in nic.link_layers),

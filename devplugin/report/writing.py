@@ -79,6 +79,7 @@ def _shape(offers: Offers, manager: TopologyManager) -> wire.Shape:
             for resource, pool in offers.pools.items()
         ],
         accompanying=[number[nic.id] for nic in offers.accompanying],
+        shared_links=[sorted(number[nic] for nic in nics) for nics in machine.shared_links],
         levels=None if machine.levels == machine.derived_levels() else levels,
     )
 

@@ -120,7 +120,7 @@ def _largest_group(state: State) -> int | None:
         return None
     ratio = len(nics.members) / len(gpus.members) if nics else 0
     for size in range(min(sum(state.free[0]), len(gpus.candidates)), 0, -1):
-        wish = counted(size, min(size, int(size * ratio + 0.5)), offers)
+        wish = counted(size, size * int(ratio) if ratio >= 1 else int(size * ratio + 0.5), offers)
         if isinstance(found := judge(state, wish), Unknown):
             return None
         if isinstance(found, Fit) and not shortfall(found.quality, found.on_idle_node):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from devplugin.admission import Subject
 from devplugin.admission.subject import merged
 from devplugin.model import Container, Grants, Machine, NoFit, PodName, PodSpec, Role
-from devplugin.model.quality import Quality
+from devplugin.model.quality import Quality, matched_nics
 from devplugin.planner.companions import all_devices
 from devplugin.planner.forecast import forecast
 from devplugin.report import Shape, Units
@@ -154,21 +154,24 @@ def _judge(state: State, wish: Wish) -> Verdict:
 
 
 def _fragmentation(before: State, after: State, quality: Quality) -> Iterable[int]:
-    """The gravest first: GPUDirect pairs split, groups broken into, and the room that was there.
+    """The gravest first: near NICs lost to others, groups broken into, and the room that was there.
 
     Counting the GPU pairs that a group loses makes a pod finish a started group, on any node,
     before it opens a whole one.
     """
     shape, was, now = before.shape, before.idle, after.idle
-    lost = _gpudirect_pairs(shape, was) - _gpudirect_pairs(shape, now)
-    yield max(0, lost - quality.gpudirect_pairs)
-    for groups in remembered(shape, "groups", lambda: _gpu_groups(shape.offers.machine)):
+    machine = shape.offers.machine
+    nics_per_gpu = max(1, len(machine.nics) // max(1, len(machine.gpus)))
+    for share, used in (1, quality.gpudirect_pairs), (nics_per_gpu, quality.near_nics):
+        lost = _matched_nics(shape, was, share) - _matched_nics(shape, now, share)
+        yield max(0, lost - used)
+    for groups in remembered(shape, "groups", lambda: _gpu_groups(machine)):
         yield sum(math.comb(len(g & was), 2) - math.comb(len(g & now), 2) for g in groups)
     yield sum(map(sum, before.free[:1]))
 
 
-def _gpudirect_pairs(shape: Shape, ids: frozenset[str]) -> int:
-    return remembered(shape, ids, lambda: Quality.of(shape.offers.machine, ids).gpudirect_pairs)
+def _matched_nics(shape: Shape, ids: frozenset[str], share: int) -> int:
+    return remembered(shape, (ids, share), lambda: matched_nics(shape.offers.machine, ids, share))
 
 
 def _gpu_groups(machine: Machine) -> list[list[frozenset[str]]]:

@@ -25,10 +25,16 @@ class Pod(NamedTuple):
     gpus: int
     nics: int
 
+    @property
+    def pairs(self) -> int:
+        """The most GPUDirect pairs that it could have."""
+        return min(self.gpus, self.nics)
+
 
 def workload(gpus: int, nics: int) -> list[Pod]:
     """A mix of small and large pods, as many of them as the machine holds."""
     ratio, pods = nics / max(1, gpus), []
+    nics_per_gpu = max(1, int(ratio))
     for name, wanted_gpus, wanted_nics in (
         ("notebook", 1, 0),
         ("finetune", 2, 2),
@@ -36,7 +42,7 @@ def workload(gpus: int, nics: int) -> list[Pod]:
         ("inference", 1, 1),
         ("pretrain", 8, 4),
     ):
-        share = min(wanted_nics, nics, math.ceil(wanted_gpus * ratio))
+        share = min(wanted_nics * nics_per_gpu, nics, math.ceil(wanted_gpus * ratio))
         if wanted_gpus <= gpus:
             pods.append(Pod(name, wanted_gpus, share))
             gpus, nics = gpus - wanted_gpus, nics - share

@@ -19,6 +19,11 @@ def test_the_demo_shows_topology_ahead_of_first_fit():
     assert int(theirs) < int(ours) == 7
 
 
+def test_the_demo_counts_every_nic_where_a_gpu_has_several():
+    output = run("demo", "--topology=aws-p5").output
+    assert re.search(r"NICs on a GPU's switch +28 of 28 +16 of 28", output)
+
+
 def test_config_check_passes_a_good_file_and_places_the_fault_in_a_bad_one(tmp_path):
     (path := tmp_path / "config.yaml").write_text("strategy: spread")
     assert run("config", "check", path).exit_code == 0

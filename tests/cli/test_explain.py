@@ -39,3 +39,29 @@ def test_draws_the_placement():
 def test_refuses_what_cannot_be_asked(flags, message):
     result = run(*ASK, *flags)
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def explained(*flags):
+    return json.loads(run("explain", *flags, "-o", "json").output)
+
+
+def test_a_data_direct_nic_goes_with_the_gpu_of_its_dma_function():
+    record = explained("--topology=gb300", "--gpus=1", "--nics=1")
+    assert record["devices"] == {"nvidia.com/gpu": ["GPU0"], "rdma/hca": ["mlx5_1"]}
+
+
+def test_one_nic_off_its_switch_is_a_shortfall_and_a_lost_pair_is_told_once():
+    record = explained("--topology=aws-p5", "--gpus=8", "--nics=31", "--busy=rdmap4s0")
+    assert record["shortfall"] == []
+    others = ",".join(f"GPU{n}" for n in range(1, 8))
+    record = explained("--topology=aws-p5", "--gpus=1", "--nics=4", f"--busy=rdmap4s0,{others}")
+    assert record["shortfall"] == ["NICs on a GPU's switch: 3, against 4"]
+    record = explained("--topology=hgx-h100", "--gpus=1", "--nics=1", f"--busy=mlx5_0,{others}")
+    assert record["shortfall"] == ["GPUDirect pairs: 0, against 1"]
+
+
+def test_every_nic_is_near_on_real_machines_with_several_for_each_gpu(corpus):
+    p5, oci = corpus / "smi/aws-p5-32efa.txt", corpus / "nccl/oci-h100-k8s.xml"
+    record = explained("--topology", p5, "--gpus=1", "--nics=4", "--busy=GPU0")
+    assert record["devices"]["rdma/hca"] == [f"rdmap{n}s0" for n in range(96, 100)]
+    assert explained("--topology", oci, "--gpus=4", "--nics=8")["quality"]["near_nics"] == 8

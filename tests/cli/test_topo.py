@@ -4,7 +4,9 @@ import pytest
 from click.testing import CliRunner
 
 from devplugin.cli import main
+from devplugin.formats import topo_json
 from devplugin.formats.builtin import MACHINES
+from tests.support.machines import with_vfs
 
 PASTE = """\
        GPU0  GPU1  GPU2  NIC0  NIC1  CPU Affinity  NUMA Affinity
@@ -114,3 +116,11 @@ def test_a_machine_without_devices_says_so(saved):
 def test_a_damaged_file_exits_2_with_its_row(saved):
     path = saved(PASTE.replace("NV4", "NV2", 1))
     assert f"{path}: line 2: row GPU0" in topo("--topology", path, exit_code=2)
+
+
+def test_it_names_dma_functions_and_vfs(saved):
+    machine = with_vfs(MACHINES["gb300"](), 2, keep_pfs=True)
+    output = topo("--topology", saved(topo_json.dump(machine, {}, ())))
+    assert f"  - mlx5_1: {machine.find('mlx5_1').dma_function.pci_address}\n" in output
+    assert "  - mlx5_1: mlx5_1v0 mlx5_1v1\n" in output
+    assert "mlx5_2, mlx5_3: its VFs are offered" in output

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -175,3 +176,21 @@ async def test_learns_what_a_restart_made_it_forget_from_the_kubelets_list():
             await n.offered()
             await n.admit(gpus=1)
             assert n.quality(await n.admit(1, 1, order=(NIC, GPU))).gpudirect_pairs == 1
+
+
+@pytest.mark.parametrize("order", [(GPU, NIC), (NIC, GPU)])
+@in_loop
+async def test_every_nic_is_on_its_gpus_switch_after_a_pod_without_nics(order):
+    async with node("aws-p5") as n:
+        await n.admit(gpus=1)
+        for gpus in 1, 4, 2:
+            assert n.quality(await n.admit(gpus, 4 * gpus, order)).near_nics == 4 * gpus
+
+
+@in_loop
+async def test_a_plan_made_on_a_wrong_guess_is_not_called_optimal():
+    async with node("aws-p5", api=False) as n:
+        await n.admit(1, 4, (GPU, NIC))  # guessed to want one NIC
+        await n.admit(1, 4, (GPU, NIC))  # guessed to be like the last
+        decisions = json.loads(await n.command("status", "-o", "json"))["decisions"]
+        assert [each["optimal"] for each in decisions] == [False, True]

@@ -143,3 +143,11 @@ async def test_several_gpus_with_one_exclusive_nic_get_a_warning():
         await eventually(lambda: n.api.posted_events)
         warned = [(e["involvedObject"]["name"], e["reason"]) for e in n.api.posted_events]
         assert warned == [("mellanox-habit", "SingleNIC")]
+
+
+@in_loop
+async def test_a_gpu_is_accompanied_by_all_its_own_nics():
+    async with any_node({"nics": {"pools": [], "accompany": {"enabled": True}}}, "aws-p5") as n:
+        for gpus in 1, 2, 4:
+            got = await n.allocate({GPU: gpus})
+            assert n.quality([*got.ids[GPU], *nics(got)]).near_nics == len(nics(got)) == 4 * gpus

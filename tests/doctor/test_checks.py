@@ -267,11 +267,11 @@ def test_no_built_in_machine_is_blamed_for_its_shape(sound, name):
     machine = MACHINES[name]()
     links = {g.id: max(machine.nvlinks(g.id, o.id) for o in machine.gpus) for g in machine.gpus}
     readings = {gpu: Vitals(nvlinks=count) for gpu, count in links.items()}
-    unread = Unknown("not read")
+    unread, uverbs = Unknown("not read"), {f"infiniband/{nic.uverbs}" for nic in machine.nics}
     facts = apply(
         sound,
         part("snapshot", machine=machine, vitals=readings),
-        part("kernel", gpu_addresses=()),
+        part("kernel", gpu_addresses=(), dev_nodes=sound.kernel.dev_nodes | uverbs),
         given(ports=unread, pcie=unread, cuda=unread),
     )
     assert troubles(facts) == {}

@@ -7,7 +7,7 @@ import pytest
 from devplugin.formats import parse, topo_json
 from devplugin.formats.builtin import MACHINES
 from devplugin.model import AffinityLevel, InputError, Machine, Snapshot
-from tests.support.machines import with_mig
+from tests.support.machines import with_mig, with_vfs
 
 TEXT = topo_json.dump(MACHINES["gb200"](), {}, ())
 INSTANCE = {"id": "MIG-1", "index": 0, "profile": "1g.23gb"}
@@ -69,6 +69,8 @@ def test_control_characters_in_a_warning_are_spelled_out():
         ("gpus.0.numa", 1, "unknown field `numa` - at `$.gpus[0]`"),
         ("gpus.0.product", "a\nb", "$.gpus[0].product"),
         ("gpus.0.pci_address", "1B:00.0", "$.gpus[0].pci_address: spell '1B:00.0' like"),
+        ("nics.0.physical_function", "x", "$.nics[0].physical_function: spell 'x' like"),
+        ("nics.0.dma_function", {"pci_address": ""}, "$.nics[0].dma_function.pci_address: spell"),
         ("gpus.1.name", "GPU0", "$.gpus[1].name: $.gpus[0] is 'GPU0' too"),
         *(("nics.1.id", id, "cannot name a device") for id in ("", "a,b", "a\n", "a::1", "a" * 64)),
         ("gpus.0.clique", "rack 7", "$.gpus[0].clique"),
@@ -110,3 +112,9 @@ def test_a_bad_value_is_refused_with_its_path(path, value, message):
 def test_broken_json_is_refused_with_its_cause(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         parse(text, "m.json")
+
+
+def test_vfs_survive_a_round_trip_and_a_plain_machine_has_no_new_keys():
+    machine = with_vfs(MACHINES["gb300"](), 2, keep_pfs=True)
+    assert parse(topo_json.dump(machine, {}, ()), "m").machine == machine
+    assert "_function" not in TEXT

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from devplugin.formats.builtin import MACHINES
-from devplugin.hardware import rdma, verbs
+from devplugin.hardware import verbs, vpd
 from devplugin.hardware.messages import Unavailable
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
@@ -269,7 +269,7 @@ def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads
         slow.append("verbs")
         return Unavailable("not here")
 
-    monkeypatch.setattr(rdma, "_manages_nvswitches", lambda function: slow.append("vpd") or False)
+    monkeypatch.setattr(vpd, "_read", lambda path: slow.append("vpd") or b"")
     monkeypatch.setattr(verbs, "usable", lambda dev: True)
     monkeypatch.setattr(verbs, "ask", ask)
     watched = watch(nics_only)

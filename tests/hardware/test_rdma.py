@@ -6,8 +6,9 @@ import pytest
 from devplugin.hardware import rdma, verbs
 from devplugin.hardware.messages import VerbsDevices
 from devplugin.hardware.pci_tree import PciTree
-from devplugin.model import LinkLayer, Machine, Nic, Port
-from tests.support.node import StandInNode, link, write
+from devplugin.hardware.vpd import VpdCache
+from devplugin.model import DmaFunction, LinkLayer, Machine, Nic, Port
+from tests.support.node import StandInNode, link, vpd, write
 
 BRIDGES = ("pci0000:10", "0000:10:00.0")
 ROCE = Port(number=1, link_layer=LinkLayer.ETHERNET, rate_gbps=100)
@@ -27,7 +28,7 @@ def nic(name="mlx5_0", address="0000:11:00.0", uverbs="uverbs0", **fields):
 
 def read(sysfs, dev):
     warnings = []
-    nics = rdma.scan(PciTree(sysfs), dev, warnings, rdma.VpdCache())
+    nics, _ = rdma.scan(PciTree(sysfs), dev, warnings, VpdCache())
     return [rdma.without_representors(each) for each in nics], warnings
 
 
@@ -64,11 +65,52 @@ def test_a_nic_reads_as_it_is_and_plain_ethernet_cards_go_unmentioned(node, desc
     assert scan(node) == ([described], [])
 
 
-def test_a_vf_has_its_own_address(node):
-    nics = [nic(), nic("mlx5_1", "0000:11:00.2", "uverbs1")]
-    pf, vf = map(node.add_nic, nics)
-    link(vf / "device/physfn", pf / "device")
-    assert scan(node) == (nics, [])
+PF = nic()
+VF = nic("mlx5_1", "0000:11:00.2", "uverbs1", physical_function=PF.id)
+DMA = DmaFunction(pci_address="0008:03:00.0", pci_bridges=("pci0008:00",), numa_node=0)
+
+
+def test_a_vf_has_its_own_address_and_names_its_pf(node):
+    node.add_nic(PF)
+    node.add_nic(VF)
+    assert scan(node) == ([PF, VF], [])
+
+
+def test_a_vf_in_a_pod_gets_the_pf_that_an_older_release_did_not_save(node):
+    node.add_nic(VF)
+    node.hide_nic(VF)
+    assert rdma.hidden(replace(VF, physical_function=None), node.roots) == VF
+
+
+def test_every_function_of_a_data_direct_card_has_its_dma_function(node):
+    second_port, other = (
+        nic("mlx5_2", "0000:11:00.1", "uverbs2"),
+        nic("mlx5_3", "0000:12:00.0", "uverbs3"),
+    )
+    card = [replace(each, dma_function=DMA) for each in (PF, VF, second_port)]
+    for each in *card, other:
+        node.add_nic(each)
+    # Neither its name nor another field may pass for the card's V3.
+    decoy = b"V3\x0c" + DMA.pci_address.encode()
+    (node.function(other.id) / "vpd").write_bytes(vpd(decoy, SN=decoy, V3=b"another"))
+    assert scan(node) == ([*card, other], [])
+
+
+@pytest.mark.parametrize("address", [PF.id, DMA.pci_address])
+@pytest.mark.parametrize("damage", ["unreadable", "absent", "cut short", "erased"])
+def test_a_vpd_that_hides_a_dma_function_is_warned_of(node, address, damage):
+    node.add_nic(replace(PF, dma_function=DMA))
+    file = node.function(address) / "vpd"
+    whole = file.read_bytes()
+    file.unlink()
+    if damage == "unreadable":
+        file.mkdir()
+    elif damage != "absent":
+        file.write_bytes(whole[:-4] if damage == "cut short" else b"\xff" * 64)
+    nics, [warning] = scan(node)
+    assert nics == [PF]
+    assert address in warning
+    assert "Data Direct" in warning
 
 
 def test_a_bond_is_found_once_with_its_netdev_and_its_place(node):

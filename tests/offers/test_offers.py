@@ -4,8 +4,9 @@ import pytest
 
 from devplugin.config import loads
 from devplugin.formats.builtin import MACHINES
-from devplugin.model import Machine, Port, Snapshot
+from devplugin.model import Absence, Machine, Port, Snapshot
 from devplugin.offers import offer
+from tests.support.machines import with_vfs
 
 HGX = MACHINES["hgx-h100"]()
 STORAGE = {"mlx5_4", "mlx5_9"}
@@ -90,3 +91,49 @@ def test_declared_levels_stand_among_the_derived_ones():
     tray, numa = made.machine.levels
     assert (tray.groups, numa.name) == ((frozenset({HGX.gpus[0].id, HGX.nics[9].id}),), "numa_node")
     assert made.warnings == ("affinity level 'tray': 'GPU99' is not on this node",)
+
+
+SRIOV = with_vfs(HGX, 2, keep_pfs=True)
+
+
+@pytest.mark.parametrize(
+    ("nics", "expected"),
+    [
+        ("{}", "mlx5_0v0 mlx5_0v1"),
+        ("{include: rails}", "mlx5_0v0 mlx5_0v1"),
+        ("{include: {vendor: 15b3}}", "mlx5_0v0 mlx5_0v1"),
+        ("{pools: {mode: pool, shares: 1}}", "mlx5_0v0 mlx5_0v1"),
+        ("{pools: [], accompany: {enabled: true}}", "mlx5_0v0 mlx5_0v1"),
+        ("{include: rails, exclude: {virtual: true}}", "mlx5_0"),
+        ("{include: [rails, {name: mlx5_0}]}", "mlx5_0"),
+        ("{pools: {include: {virtual: false}}}", "mlx5_0"),
+        ("{include: {name: [mlx5_0, mlx5_0v1]}}", "mlx5_0 mlx5_0v1"),
+        ("{include: [{virtual: true}, {virtual: false}]}", "mlx5_0 mlx5_0v0 mlx5_0v1"),
+        (
+            "{pools: [{include: {name: mlx5_0}}, {resource: a/b, include: {model: 101e}}]}",
+            "mlx5_0 mlx5_0v0 mlx5_0v1",
+        ),
+    ],
+)
+def test_a_pf_is_offered_beside_its_vfs_only_if_both_are_asked_for(nics, expected):
+    made = offers(f"nics: {nics}", SRIOV)
+    offered = {d.name for each in made.advertised.values() for d in each.members}
+    offered |= {nic.name for nic in made.accompanying}
+    card = {"mlx5_0", "mlx5_0v0", "mlx5_0v1"}
+    assert offered & card == set(expected.split())
+    assert left_out(nics, SRIOV).keys() & card == card - offered
+
+
+@pytest.mark.parametrize(("how", "is_offered"), [(Absence.MISSING, True), (Absence.HIDDEN, False)])
+def test_a_pf_returns_once_its_vfs_are_removed_but_not_while_pods_have_them(how, is_offered):
+    snapshot = Snapshot(machine=SRIOV, absent={"mlx5_0v0": how, "mlx5_0v1": how})
+    entries = offer(snapshot, loads("version: 1", "config")).resources["rdma/hca"].entries
+    assert (HGX.nics[0].id in entries) == is_offered
+
+
+def test_a_vf_is_a_rail_if_its_pf_is_one_though_other_rails_have_no_vfs():
+    nics = [nic for nic in SRIOV.nics if nic.link == HGX.nics[0].id or not nic.physical_function]
+    assert left_out("{include: rails}", Machine.build(HGX.gpus, nics)).keys() == {
+        "mlx5_0",
+        *STORAGE,
+    }

@@ -7,12 +7,16 @@ import pytest
 
 from devplugin import report
 from devplugin.admission.ledger import Claim
+from devplugin.config import Config
 from devplugin.formats.builtin import MACHINES
-from devplugin.model import Container, InputError, NoFit, Role
+from devplugin.model import Container, InputError, NoFit, Role, Snapshot, TopologyManager
+from devplugin.offers import offer
 from devplugin.planner.forecast import forecast
 from devplugin.scheduler import memo
 from devplugin.scheduler.verdict import Fit, State, Wish, judge
+from devplugin.strategy.registry import Strategies
 from tests.support.cluster import Plugin, busy
+from tests.support.machines import with_vfs
 from tests.support.plugin import GPU, NIC, pod
 
 CONFIGS = (
@@ -108,3 +112,11 @@ def test_a_deleted_pod_that_the_kubelet_last_listed_holds_nothing():
     claims = [Claim(GPU, f"GPU{n}", name, frozenset()) for n, name in enumerate(holders)]
     text = report.write(*plugin.parts, plugin.manager, claims, {running.name: running})
     assert report.read(text).held == {running.uid: {GPU: {0: 1}}, "": {GPU: {2: 1}}}
+
+
+def test_the_scheduler_learns_which_nics_share_a_link():
+    config = Config()
+    offers = offer(Snapshot(machine=with_vfs(MACHINES["gb200"](), 3)), config)
+    text = report.write(offers, config, Strategies(config), TopologyManager(), [], {})
+    fit = judge(state_of(text), Wish(((Role.APP, ((NIC, 5),)),)))
+    assert fit.quality.same_pf_pairs == 1

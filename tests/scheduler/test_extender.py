@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from devplugin.formats.builtin import MACHINES
 from devplugin.scheduler import in_flight, protocol, ranking
 from devplugin.scheduler.main import serve
 from tests.support.cluster import (
@@ -20,7 +21,7 @@ from tests.support.cluster import (
     node_manifest,
     pod_manifest,
 )
-from tests.support.plugin import GPU, eventually, in_loop, running
+from tests.support.plugin import GPU, NIC, eventually, in_loop, running
 
 SPLIT, WHOLE = (0, 1, 4, 5), (0, 1, 2, 3)
 FOUR = pod_manifest("four", 4, 4, require="same-numa")
@@ -64,6 +65,19 @@ async def test_the_command_ranks_by_quality_and_then_by_least_fragmentation():
         )
         process.terminate()
         assert await process.wait() == 0
+
+
+@in_loop
+async def test_every_nic_counts_in_the_scores(scheduling):
+    nics = [nic.name for nic in MACHINES["aws-p5"]().nics]
+    nodes = {
+        "idle": Plugin("aws-p5"),
+        "three-each": Plugin("aws-p5", held={"": {NIC: nics[::4]}}),
+    }
+    async with scheduling(**nodes) as extender:
+        assert await extender.scores(pod_manifest("p", 1, 4)) == {"idle": 10, "three-each": 4}
+        # Without NICs of its own, a pod should take a GPU that strands the fewest.
+        assert await extender.scores(pod_manifest("p", 1)) == {"idle": 9, "three-each": 10}
 
 
 @pytest.mark.parametrize(

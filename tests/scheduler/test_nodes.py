@@ -4,8 +4,9 @@ import json
 from click.testing import CliRunner
 
 from devplugin.cli import main
+from devplugin.formats.builtin import MACHINES
 from tests.support.cluster import Plugin, busy, cluster, node_manifest, pod_manifest
-from tests.support.plugin import GPU, in_loop
+from tests.support.plugin import GPU, NIC, in_loop
 
 ZONE = "topology.kubernetes.io/zone"
 
@@ -51,3 +52,11 @@ async def test_a_running_pod_fits_where_it_is(monkeypatch):
         (False, "it has no rdma/hca"),
     ]
     assert (missing.exit_code, "cannot get the pod default/q" in missing.stderr) == (2, True)
+
+
+@in_loop
+async def test_a_whole_group_has_all_its_gpus_nics():
+    one_of_each_socket = [nic.name for nic in MACHINES["aws-p5"]().nics[::16]]
+    async with cluster(a=Plugin("aws-p5", held={"": {NIC: one_of_each_socket}})) as made:
+        [node] = json.loads((await nodes(made, "-o", "json")).output)["nodes"]
+    assert node["largest_whole_group"] == 6

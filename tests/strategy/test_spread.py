@@ -1,8 +1,10 @@
+import random
+
 from devplugin.formats.builtin import MACHINES
 from devplugin.model.quality import Quality
 from devplugin.strategy.binders.spread import Spread
 from devplugin.strategy.pipeline import bind
-from tests.support.machines import by_name, granted, request
+from tests.support.machines import by_name, granted, random_machine, request
 
 DGX_1 = by_name(MACHINES["dgx-1"]())
 
@@ -19,3 +21,8 @@ def test_takes_two_gpus_from_two_numa_nodes():
 
 def test_keeps_away_from_other_pods():
     assert granted(bind(request(DGX_1, 1, busy=["GPU0", "GPU1", "GPU4"]), Spread())) == {"GPU6"}
+
+
+def test_claims_no_proof_where_distances_are_no_tree():
+    machine = random_machine(random.Random(1), 4, 4, tree=False)
+    assert not bind(request(machine, 2, 2), Spread()).optimal

@@ -1,12 +1,13 @@
 import itertools
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from devplugin.config import Config
 from devplugin.formats.builtin import MACHINES
-from devplugin.model import Candidate, Demand, Gpu, Machine, Nic, Request
+from devplugin.model import Candidate, Demand, Distance, Gpu, Machine, Nic, Request
 from devplugin.model.quality import Quality, leftovers
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import bind, prepare
@@ -20,6 +21,8 @@ from tests.support.machines import (
     random_machine,
     random_request,
     request,
+    with_one_wrong_cell,
+    with_vfs,
 )
 
 
@@ -56,7 +59,9 @@ def test_equals_brute_force_on_random_machines(seed):
         assert placement.optimal
 
 
-@pytest.mark.parametrize("name", ["hgx-h100", "dgx-a100", "dgx-1", "gb200", "pcie-bridged"])
+@pytest.mark.parametrize(
+    "name", ["hgx-h100", "dgx-a100", "dgx-1", "gb200", "gb300", "pcie-bridged"]
+)
 def test_equals_brute_force_on_built_in_machines(name):
     rng, machine = random.Random(1), MACHINES[name]()
     for _ in range(15):
@@ -64,15 +69,84 @@ def test_equals_brute_force_on_built_in_machines(name):
         assert granted(bind(asked, Topology())) == brute_force(asked)
 
 
-def test_finds_the_best_quality_where_distances_are_no_tree():
+@pytest.mark.parametrize("seed", range(4))
+def test_equals_brute_force_with_several_nics_for_each_gpu(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        machine = random_machine(rng, rng.randint(2, 4), 9)
+        busy = rng.sample(list(machine.devices), 1)
+        asked = request(
+            machine, rng.randint(1, len(machine.gpus) - 1), rng.randint(3, 7), busy=busy
+        )
+        placement = bind(asked, Topology())
+        assert (granted(placement), placement.optimal) == (brute_force(asked), True)
+
+
+def test_equals_brute_force_among_vfs():
     rng = random.Random(1)
     for _ in range(60):
-        machine = random_machine(rng, 5, 4, tree=False)
+        machine = with_vfs(random_machine(rng, 3, 3), 2, keep_pfs=rng.random() < 0.3)
         asked = random_request(rng, machine)
         placement = bind(asked, Topology())
-        best = max(Quality.of(machine, chosen).rank for chosen in every_set(asked))
-        assert Quality.of(machine, granted(placement)).rank == best
-        assert placement.optimal
+        assert (granted(placement), placement.optimal) == (brute_force(asked), True)
+
+
+@pytest.mark.parametrize("nearly_a_tree", [False, True])
+def test_equals_brute_force_where_distances_are_no_tree(nearly_a_tree):
+    rng = random.Random(1)
+    for _ in range(150):
+        machine = random_machine(rng, 5, 4, tree=nearly_a_tree)
+        asked = random_request(rng, with_one_wrong_cell(rng, machine))
+        placement = bind(asked, Topology())
+        assert (granted(placement), placement.optimal) == (brute_force(asked), True)
+
+
+def test_claims_no_proof_where_one_gpu_could_be_taken_twice():
+    machine = MACHINES["gb200"]()
+    instances = tuple(Candidate(id=f"{g.id}:{n}", device=g) for g in machine.gpus for n in (0, 1))
+
+    def is_proven(units):
+        demand = Demand(resource=GPU, units=units, candidates=instances)
+        return bind(Request(machine=machine, demands=(demand,)), Topology()).optimal
+
+    assert (is_proven(1), is_proven(2)) == (True, False)
+
+
+P5 = by_name(MACHINES["aws-p5"]())
+
+
+def own_nics(gpu):
+    return [nic.id for nic in P5.nics if P5.distance(gpu, nic.id) == Distance.PIX]
+
+
+def test_a_gpu_gets_its_own_four_nics_and_not_those_of_a_busy_neighbour():
+    assert granted(bind(request(P5, 1, 4, busy=["GPU0"]), Topology())) == {
+        "GPU1",
+        *own_nics("GPU1"),
+    }
+
+
+def test_nics_are_dealt_evenly_over_the_gpus():
+    got = granted(bind(request(P5, 2, 4), Topology()))
+    assert got == {"GPU0", "GPU1", *own_nics("GPU0")[:2], *own_nics("GPU1")[:2]}
+
+
+def test_free_gpus_keep_all_their_near_nics():
+    assert granted(bind(request(P5, 0, 3, busy=["GPU5"]), Topology())) < {*own_nics("GPU5")}
+    assert granted(bind(request(P5, 1, busy=own_nics("GPU6")[:1]), Topology())) == {"GPU6"}
+
+
+@pytest.mark.parametrize(("nics", "per_pf"), [(2, [1, 1]), (4, [1] * 4), (8, [2] * 4)])
+def test_vfs_come_from_different_pfs_before_a_second_comes_from_one(nics, per_pf):
+    machine = with_vfs(MACHINES["dgx-1"](), 4)
+    got = bind(request(machine, 2, nics), Topology()).grants[NIC]
+    assert list(Counter(machine.devices[vf].physical_function for vf in got).values()) == per_pf
+
+
+def test_a_pod_gets_a_vf_of_the_pf_with_the_most_left():
+    machine = with_vfs(by_name(MACHINES["pcie-bridged"]()), 2)
+    got = granted(bind(request(machine, 1, 1, busy=["mlx5_0v0"], must=["GPU2"]), Topology()))
+    assert got == {"GPU2", "mlx5_1v0"}
 
 
 def test_claims_no_proof_on_a_large_machine_that_is_no_tree():

@@ -61,6 +61,23 @@ def with_mig(machine, layout):
     )
 
 
+def with_vfs(machine, count, *, keep_pfs=False):
+    """Gives each NIC VFs, named like `mlx5_0v1`, with addresses in domains of their own."""
+    place = {device: device for device in machine.devices}
+    nics = list(machine.nics) if keep_pfs else []
+    for (number, pf), n in itertools.product(enumerate(machine.nics), range(count)):
+        name, address = f"{pf.name}v{n}", f"{0x100 + number:04x}:00:{n:02x}.0"
+        vf = replace(pf, id=name, name=name, pci_address=address, model="101e", netdevs=())
+        nics.append(replace(vf, physical_function=pf.link))
+        place[name] = pf.id
+    return Machine.build(
+        machine.gpus,
+        nics,
+        distance=lambda a, b: machine.distance(place[a.id], place[b.id]),
+        nvlinks=lambda a, b: machine.nvlinks(a.id, b.id),
+    )
+
+
 def request(machine, gpus=0, nics=0, *, busy=(), must=()):
     def demand(resource, units, devices):
         candidates = (
@@ -75,6 +92,18 @@ def request(machine, gpus=0, nics=0, *, busy=(), must=()):
         machine=machine,
         demands=tuple(d for d in demands if d.units),
         idle=frozenset(machine.devices) - {*busy, *must},
+    )
+
+
+def with_one_wrong_cell(rng, machine):
+    """As after a slip in a hand-edited matrix: nearly a tree."""
+    pair = {rng.choice(machine.gpus).id, rng.choice(list(machine.devices))}
+    wrong = rng.choice(list(Distance))
+    return Machine.build(
+        machine.gpus,
+        machine.nics,
+        distance=lambda a, b: wrong if {a.id, b.id} == pair else machine.distance(a.id, b.id),
+        nvlinks=lambda a, b: machine.nvlinks(a.id, b.id),
     )
 
 

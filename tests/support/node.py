@@ -70,6 +70,13 @@ def _write_port(device, port):
     )
 
 
+def vpd(name=b"ConnectX-8", **fields):
+    """A card's Vital Product Data: its name, its read-only fields, and the end tag."""
+    body = b"".join(key.encode() + bytes([len(value)]) + value for key, value in fields.items())
+    resources = (b"\x82", name), (b"\x90", body)
+    return b"".join(tag + len(of).to_bytes(2, "little") + of for tag, of in resources) + b"\x78"
+
+
 def _bus_id(address):
     return address.upper().zfill(16)
 
@@ -227,6 +234,13 @@ class StandInNode:
             device = self.add_function(nic.pci_address, nic.pci_bridges, nic.numa_node)
             ids = {"vendor": nic.vendor, "device": nic.model, "class": "020700"}
             write(device, **{name: f"0x{value}" for name, value in ids.items() if value})
+            if nic.physical_function:
+                link(device / "physfn", device.with_name(nic.physical_function))
+            elif dma := nic.dma_function:
+                ids = {"vendor": "0x15b3", "device": "0x2100"}
+                second = self.add_function(dma.pci_address, dma.pci_bridges, dma.numa_node, **ids)
+                for function in device, second:
+                    (function / "vpd").write_bytes(vpd(PN=b"MCX8", V3=dma.pci_address.encode()))
             if nic.driver:
                 link(device / "driver", sysfs / "bus/pci/drivers" / nic.driver)
         path = (device or sysfs / "devices/virtual") / "infiniband" / nic.name

@@ -19,6 +19,8 @@ def show(machine: Machine, left_out: Mapping[str, str], warnings: Sequence[str])
         ("", [Text(f"{counted(len(machine.gpus), 'GPU')}, {counted(len(machine.nics), 'NIC')}")]),
         ("", tree(machine, left_out, console.options.ascii_only)),
         ("", matrix(machine, width) if machine.gpus else ()),
+        ("Data Direct: a NIC's distances are its DMA function's", _dma_functions(machine, width)),
+        ("SR-IOV: a PF and its VFs share one link", _virtual_functions(machine, width)),
         ("Affinity groups, tightest first", _groups(machine, width)),
         ("Not offered", _reasons(machine, left_out, width)),
         ("Warnings", (line for warning in warnings for line in hanging("  - ", warning, width))),
@@ -28,6 +30,22 @@ def show(machine: Machine, left_out: Mapping[str, str], warnings: Sequence[str])
         if lines := list(section):
             blocks.append(Text("\n").join([Text(title, "bold"), *lines] if title else lines))
     console.print(Text("\n\n").join(blocks), soft_wrap=True)
+
+
+def _dma_functions(machine: Machine, width: int) -> Iterator[Text]:
+    for nic in machine.nics:
+        if nic.dma_function:
+            yield from hanging("  - ", f"{nic.name}: {nic.dma_function.pci_address}", width)
+
+
+def _virtual_functions(machine: Machine, width: int) -> Iterator[Text]:
+    vfs: dict[str, list[str]] = {}
+    for nic in machine.nics:
+        if nic.physical_function:
+            vfs.setdefault(nic.physical_function, []).append(nic.name)
+    for address, names in vfs.items():
+        pf = machine.find(address)
+        yield from hanging("  - ", f"{pf.name if pf else address}: {' '.join(names)}", width)
 
 
 def _groups(machine: Machine, width: int) -> Iterator[Text]:

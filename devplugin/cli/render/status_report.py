@@ -88,11 +88,15 @@ def _shadow(status: Status, width: int) -> Iterator[Text]:
     if not (running := status.shadow):
         return
     worse = sum(bool(each.shortfall) for each in running)
-    has = sum(each.quality.gpudirect_pairs for each in running)
-    ours = sum(each.would_get.gpudirect_pairs for each in running)
     yield Text("\nRunning containers", "bold")
     yield Text(f"{worse} of {len(running)} are placed worse than we would place them")
-    yield Text(f"GPUDirect pairs: {has}, against our {ours}")
+    for label, field in (
+        ("GPUDirect pairs", "gpudirect_pairs"),
+        ("NICs on a GPU's switch", "near_nics"),
+    ):
+        has = sum(getattr(each.quality, field) for each in running)
+        ours = sum(getattr(each.would_get, field) for each in running)
+        yield Text(f"{label}: {has}, against our {ours}")
     for each in running:
         yield from hanging("", f"{each.pod}/{each.container}", width)
         for lead, names in ("has", each.devices), ("we would choose", each.would_choose):

@@ -62,6 +62,7 @@ def acs(facts: Facts) -> Findings:
         bridge
         for gpu in gpus
         for nic in facts.near_nics(gpu)
+        if not nic.dma_function  # Data Direct needs some of the redirects
         for bridge in set(gpu.pci_bridges) ^ set(nic.pci_bridges)
     }
     if not between:

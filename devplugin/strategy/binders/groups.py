@@ -1,7 +1,7 @@
 """The groups that the links imply, whatever affinity levels the config declares."""
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
 from devplugin.model import Distance, Machine
 from devplugin.model.machine import components, numa_domain
@@ -17,12 +17,13 @@ def within(machine: Machine, limit: Distance) -> list[frozenset[str]]:
     return [group for group in components(list(machine.devices), near) if len(group) > 1]
 
 
-def all_within(machine: Machine, groups: Iterable[frozenset[str]], limit: Distance) -> bool:
-    """True in a tree, where nearness is transitive."""
+def is_tree(machine: Machine, groups: Mapping[Distance, Iterable[frozenset[str]]]) -> bool:
+    """Whether each GPU is within the limit of all its group, as when nearness is transitive."""
     gpus = {gpu.id for gpu in machine.gpus}
     return all(
         machine.distance(gpu, other) <= limit
-        for group in groups
+        for limit in groups
+        for group in groups[limit]
         for gpu, other in itertools.product(group & gpus, group)
     )
 

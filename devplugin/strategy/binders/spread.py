@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from devplugin.model import Distance, Machine, Placement, Request
-from devplugin.strategy.binders.groups import gpus_by_numa_node, within
+from devplugin.strategy.binders.groups import gpus_by_numa_node, is_tree, within
 from devplugin.strategy.search import search
 from devplugin.strategy.search.objective import Objective, Scale, Tally, Term, pairs
 
@@ -32,10 +32,11 @@ def _objective(machine: Machine, width: int) -> Objective:
         return min(tally.gpus, tally.nics) * unit
 
     gpus = {gpu.id for gpu in machine.gpus}
-    terms = [Term(group, partial(matched, same_numa)) for group in within(machine, Distance.NODE)]
-    for switch in within(machine, Distance.PXB):
+    groups = {limit: within(machine, limit) for limit in (Distance.PXB, Distance.NODE)}
+    terms = [Term(group, partial(matched, same_numa)) for group in groups[Distance.NODE]]
+    for switch in groups[Distance.PXB]:
         terms.append(Term(switch, partial(matched, gpudirect)))
         terms.append(Term(switch, partial(apart, own_switch, busy_switch, len(switch & gpus))))
     for node in gpus_by_numa_node(machine):
         terms.append(Term(node, partial(apart, own_node, busy_node, len(node))))
-    return Objective(machine, scale, terms)
+    return Objective(machine, scale, terms, approximate=not is_tree(machine, groups))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from devplugin.model import Device, Distance, LinkLayer, Machine, Nic, Placement, Request
-from devplugin.model.quality import Quality
-from devplugin.strategy.binders.groups import all_within, gpus_by_numa_node, within
+from devplugin.model.quality import Quality, leftovers
+from devplugin.strategy.binders.groups import gpus_by_numa_node, is_tree, within
 from devplugin.strategy.search import search
 from devplugin.strategy.search.nvlink import Fabric
-from devplugin.strategy.search.objective import Objective, Scale, Tally, Term, pairs
+from devplugin.strategy.search.objective import Measure, Objective, Scale, Tally, Term, pairs
 
 
 @dataclass(frozen=True)
@@ -43,22 +43,31 @@ def _link_layers(machine: Machine) -> dict[str, frozenset[LinkLayer]]:
 
 @lru_cache(maxsize=16)
 def _objective(machine: Machine, width: int) -> Objective:
-    scale = Scale(width, pod=7, leftovers=5)
-    gpudirect, same_numa, numa_nodes, gpus_close, nic_near, nic_close, rate = scale.pod
-    left_nvlink_pairs, left_nvlinks, left_gpudirect, left_same_numa, left_close = scale.leftovers
+    scale = Scale(width, pod=11, leftovers=7)
+    # The unit of each criterion, in the order of `Quality` and then of `leftovers`.
+    own_link, gpudirect, same_numa, numa_nodes, gpus_close = scale.pod[:5]
+    evenly_near_nics, near_nics, same_numa_nics, nic_near, nic_close, rate = scale.pod[5:]
+    left_nvlink_pairs, left_nvlinks, left_gpudirect, left_same_numa = scale.leftovers[:4]
+    left_near_pairs, left_close, left_own_link = scale.leftovers[4:]
 
     def pcie_group(limit: Distance, tally: Tally) -> int:
         # Two devices at distance d share the groups of 5 - d limits. So the least distance is
         # the most groups shared.
-        served = tally.gpus if tally.nics else 0
-        matched = min(tally.gpus, tally.nics)
-        left_matched = min(tally.gpus_left, tally.nics_left)
-        value = tally.unlinked_pairs * gpus_close + served * nic_close
+        gpus, nics, gpus_left, nics_left, unlinked_pairs, share = tally
+        gpus_served, nics_served = (gpus, nics) if gpus and nics else (0, 0)
+        value = unlinked_pairs * gpus_close + gpus_served * nic_close
         if limit is Distance.PXB:
-            value += matched * gpudirect + served * nic_near + left_matched * left_gpudirect
+            value += min(gpus, nics) * gpudirect + min(gpus * share, nics) * evenly_near_nics
+            value += nics_served * near_nics + gpus_served * nic_near
+            value += min(gpus_left, nics_left) * left_gpudirect
+            value += gpus_left * nics_left * left_near_pairs
         if limit is Distance.NODE:
-            value += matched * same_numa + left_matched * left_same_numa
-        return value + pairs(tally.gpus_left) * left_close
+            value += min(gpus, nics) * same_numa + nics_served * same_numa_nics
+            value += min(gpus_left, nics_left) * left_same_numa
+        return value + pairs(gpus_left) * left_close
+
+    def shared_link(tally: Tally) -> int:
+        return -pairs(tally.nics) * own_link - pairs(tally.nics_left) * left_own_link
 
     def numa_node(tally: Tally) -> int:
         return pairs(tally.gpus_left) * left_close - bool(tally.gpus) * numa_nodes
@@ -82,12 +91,13 @@ def _objective(machine: Machine, width: int) -> Objective:
     groups = {limit: within(machine, limit) for limit in Distance if limit < Distance.SYS}
     terms = [Term(g, partial(pcie_group, limit)) for limit in groups for g in groups[limit]]
     terms += [Term(gpus, numa_node) for gpus in gpus_by_numa_node(machine)]
+    terms += [Term(functions, shared_link) for functions in machine.shared_links]
     return Objective(
         machine,
         scale,
         terms,
         gain=gain,
         fabric=Fabric.of(machine),
-        verdict=lambda devices: Quality.of(machine, devices).rank,
-        approximate=not all(all_within(machine, groups[limit], limit) for limit in groups),
+        measure=Measure(lambda ids: Quality.of(machine, ids).rank, partial(leftovers, machine)),
+        approximate=not is_tree(machine, groups),
     )

@@ -13,9 +13,12 @@ The reasoning:
    to all others are interchangeable, so `nvlink` first finds how many to take of each such
    class, keeping all ties. Those counts then take the place of g.
 
-Two things can spoil the proof, and then `Placement.optimal` is false. If the steps run out, the
-GPUs are chosen first and the NICs after them. If the groups overlap or the distances are no
-tree, as in a hand-edited description, `polish` improves the answer set by set.
+Three things can spoil the proof, and then `Placement.optimal` is false:
+
+- The steps run out. The GPUs are then chosen first, and the NICs after them.
+- The groups overlap or the distances are no tree, as in a hand-edited description. `polish` then
+  improves the answer set by set, and proves it only by measuring every set.
+- A placement could have one device twice, which the sums would count as two.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,7 +50,8 @@ def search(
         score = max(_one_at_a_time(problem, wants) for wants in alternatives)
     if not problem.objective.fits_tree:
         score, proven = polish(problem, score)
-    return Placement(grants=problem.grants(score), optimal=proven)
+    optimal = proven and not problem.may_repeat_a_device
+    return Placement(grants=problem.grants(score), optimal=optimal)
 
 
 def _one_at_a_time(problem: Problem, wants: Sequence[Want]) -> int:

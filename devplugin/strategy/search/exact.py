@@ -1,11 +1,12 @@
 """The best way to take so many GPUs and NICs from each subtree, up to the whole machine.
 
-`gpus` is always a vector of counts by lot, and `nics` one by demand (see `counts`). A table maps
-`nics` to the best score for it.
+`gpus` is always a vector of counts by lot, and `nics` one by demand (see `counts`). A part's
+table has the best score for each of its possible `nics`, in their order.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate, combinations
 
@@ -15,7 +16,7 @@ from devplugin.strategy.search.nvlink import Lot, best_counts
 from devplugin.strategy.search.objective import Group, pairs
 from devplugin.strategy.search.problem import Item, Problem, Want
 
-Table = dict[int, int]
+Table = list[int]
 _STEPS_FOR_A_CALL = 20
 
 
@@ -31,7 +32,8 @@ def best_choice(
     if root is None:
         return 0
     ties = best_counts(problem.objective.fabric, search.lots, search.gpus_wanted, budget)
-    return max(root.table(gpus)[search.nics_wanted] for gpus in ties)
+    wanted = root.nics.index(search.nics_wanted)
+    return max(root.table(gpus)[wanted] for gpus in ties)
 
 
 class _Search:
@@ -42,7 +44,7 @@ class _Search:
         budget: Budget | None,
         hoped_for: Sequence[Want],
     ) -> None:
-        self.objective, self.idle = problem.objective, problem.idle
+        self.objective, self.idle, self._share = problem.objective, problem.idle, problem.share
         self.spend: Callable[[int], None] = budget.spend if budget else lambda steps: None
         self.lots: list[Lot] = []
         self.gpus_wanted = self.nics_wanted = 0
@@ -113,17 +115,21 @@ class _Search:
             vectors = [vector + (n << shift) for vector in vectors for n in span]
         return vectors
 
-    def add_value(self, group: Group, gpus: int, table: Table) -> None:
+    def values(self, group: Group, taken: int, unlinked: int, nics: Sequence[int]) -> Table:
+        """What the group's terms add for so many GPUs, with each of `nics`."""
         idle = group.devices & self.idle
         idle_gpus = (idle & self.objective.gpus).bit_count()
         idle_nics = idle.bit_count() - idle_gpus
-        taken, value = total(gpus), group.value
-        unlinked = pairs(taken) - self.linked_pairs(gpus)
-        hoped = min(taken, self._hoped_count, (group.devices & self._hoped_for).bit_count())
-        self.spend(_STEPS_FOR_A_CALL + taken + 3 * len(table))
-        for nics in table:
-            n = nics % MASK + hoped  # `total`, without the call in the hottest loop
-            table[nics] += value(taken, n, idle_gpus - taken, idle_nics - n, unlinked)
+        value, share = group.value, self._share
+        hoped = min(taken * share, self._hoped_count, (group.devices & self._hoped_for).bit_count())
+        self.spend(3 * len(nics))
+        # A group with no candidates is never visited, so an untouched one must be worth nothing:
+        # scores are compared between searches with different candidates.
+        untouched = value(0, 0, idle_gpus, idle_nics, 0, share)
+        return [
+            value(taken, n, idle_gpus - taken, idle_nics - n, unlinked, share) - untouched
+            for n in (total(each) + hoped for each in nics)
+        ]
 
     def linked_pairs(self, gpus: int) -> int:
         """The pairs that NVLink joins, summed island by island."""
@@ -153,15 +159,27 @@ class _Part:
     def __init__(self, search: _Search) -> None:
         self.search = search
         self.groups: list[Group] = []
+        self.nics: list[int] = []
         self._tables: dict[int, Table] = {}
+        self._values: dict[tuple[int, int], Table] = {}  # by GPUs taken, and their unlinked pairs
 
     def table(self, gpus: int) -> Table:
         table = self._tables.get(gpus)
         if table is None:
-            table = self._tables[gpus] = self._choose(gpus)
-            for group in self.groups:
-                self.search.add_value(group, gpus, table)
+            table = self._choose(gpus)
+            if self.groups:
+                table = list(map(operator.add, table, self._value_of_groups(gpus)))
+            self._tables[gpus] = table
         return table
+
+    def _value_of_groups(self, gpus: int) -> Table:
+        taken = total(gpus)
+        key = taken, pairs(taken) - self.search.linked_pairs(gpus)
+        self.search.spend(_STEPS_FOR_A_CALL + taken + len(self.nics))
+        if key not in self._values:
+            by_group = [self.search.values(group, *key, self.nics) for group in self.groups]
+            self._values[key] = list(map(sum, zip(*by_group, strict=True)))
+        return self._values[key]
 
     def _choose(self, gpus: int) -> Table:
         raise NotImplementedError
@@ -183,20 +201,21 @@ class _Loose(_Part):
                 self.least_nics += item.forced << shift
                 self.most_nics += 1 << shift
         self._gpu_gains = []
-        self._nic_table = dict.fromkeys(search.possible_nics(self), 0)
+        self.nics = search.possible_nics(self)
+        self._nic_table = [0] * len(self.nics)
         for (of_gpus, shift), items in kinds.items():
             gains = [0, *accumulate([gain for _, gain in sorted(items, reverse=True)])]
             if of_gpus:
                 self._gpu_gains.append((shift, gains))
             else:
-                for nics in self._nic_table:
-                    self._nic_table[nics] += gains[nics >> shift & MASK]
+                for at, nics in enumerate(self.nics):
+                    self._nic_table[at] += gains[nics >> shift & MASK]
 
     def _choose(self, gpus: int) -> Table:
         gain = 0
         for shift, gains in self._gpu_gains:
             gain += gains[gpus >> shift & MASK]
-        return {nics: gain + score for nics, score in self._nic_table.items()}
+        return [gain + score for score in self._nic_table]
 
 
 class _Joined(_Part):
@@ -208,7 +227,15 @@ class _Joined(_Part):
         self.most_gpus = left.most_gpus + right.most_gpus
         self.least_nics = left.least_nics + right.least_nics
         self.most_nics = left.most_nics + right.most_nics
-        self._nics = search.possible_nics(self)
+        self.nics = search.possible_nics(self)
+        place = {nics: at for at, nics in enumerate(self.nics)}
+        search.spend(len(left.nics) * len(right.nics))
+        self._sums = [  # places in the left table, the right one and ours
+            (left_at, right_at, place[some + more])
+            for left_at, some in enumerate(left.nics)
+            for right_at, more in enumerate(right.nics)
+            if some + more in place
+        ]
         both = left.lots & right.lots
         limits = left.least_gpus, left.most_gpus, right.least_gpus, right.most_gpus
         self._shared = [
@@ -230,22 +257,11 @@ class _Joined(_Part):
         return [base + extra for extra in extras]
 
     def _choose(self, gpus: int) -> Table:
-        floor = self.search.objective.scale.floor
-        best = dict.fromkeys(self._nics, floor)
+        best = [self.search.objective.scale.floor] * len(self.nics)
         for split in self._splits(gpus):
             left, right = self._left.table(split), self._right.table(gpus - split)
-            self.search.spend(_STEPS_FOR_A_CALL + len(left) * min(len(right), len(best)))
-            if len(best) < len(right):  # near the root, few totals are of any use
-                for nics in best:
-                    for some, score in left.items():
-                        if (
-                            nics - some in right
-                            and (both := score + right[nics - some]) > best[nics]
-                        ):
-                            best[nics] = both
-            else:
-                for some, score in left.items():
-                    for more, rest in right.items():
-                        if (nics := some + more) in best and score + rest > best[nics]:
-                            best[nics] = score + rest
+            self.search.spend(_STEPS_FOR_A_CALL + len(self._sums))
+            for some, more, both in self._sums:
+                if (score := left[some] + right[more]) > best[both]:
+                    best[both] = score
         return best

@@ -99,7 +99,7 @@ def best_counts(
             if best[n - 1].get(wanted - taken) == best[n][wanted] - way.value:
                 earlier = ties(n - 1, wanted - taken)
                 if budget:
-                    budget.spend(len(islands[n - 1]) + len(earlier) * len(way.counts))
+                    budget.spend(len(islands[n - 1]) + 4 * len(earlier) * len(way.counts))
                 found += [some + more for more in way.counts for some in earlier]
                 if not budget and len(found) >= _TIES_WITHOUT_BUDGET:
                     return found[:_TIES_WITHOUT_BUDGET]

@@ -43,6 +43,8 @@ class Tally(NamedTuple):
     nics_left: int
     unlinked_pairs: int
     """Pairs of the GPUs taken that NVLink does not join."""
+    share: int
+    """The whole placement's NICs for each GPU, rounded up."""
 
 
 class Term(NamedTuple):
@@ -63,18 +65,25 @@ class Group:
     def __post_init__(self) -> None:
         self.value = lru_cache(maxsize=2048)(self._value)
 
-    def _value(self, gpus: int, nics: int, gpus_left: int, nics_left: int, unlinked: int) -> int:
-        whole = Tally(gpus, nics, gpus_left, nics_left, unlinked)
-        gpus_only = Tally(gpus, 0, gpus_left, 0, unlinked)
+    def _value(self, *counts: int) -> int:
+        whole = Tally._make(counts)
+        gpus_only = whole._replace(nics=0, nics_left=0) if self.gpu_terms else whole
         return sum(t(whole) for t in self.terms) + sum(t(gpus_only) for t in self.gpu_terms)
+
+
+class Measure(NamedTuple):
+    """The criteria themselves, as functions of device IDs. Greater is better."""
+
+    pod: Callable[[list[str]], tuple[float, ...]]
+    leftovers: Callable[[list[str]], tuple[float, ...]]
 
 
 class Objective:
     """Built once for a machine.
 
     `gain` is what a device adds by itself, given the mask of idle devices. With a `fabric`, the
-    most NVLink comes before all else. Where the terms only approximate the criteria, `verdict`
-    is the true ranking of a set.
+    most NVLink comes before all else. Where the terms are only `approximate`, as on a machine
+    that is no tree, nothing is proven without a `measure`.
     """
 
     def __init__(
@@ -85,10 +94,11 @@ class Objective:
         *,
         gain: Callable[[Device, int], int] = lambda device, idle: 0,
         fabric: Fabric | None = None,
-        verdict: Callable[[list[str]], tuple[float, ...]] | None = None,
+        measure: Measure | None = None,
         approximate: bool = False,
     ) -> None:
-        self.scale, self.gain, self.verdict = scale, gain, verdict
+        self.scale, self.gain = scale, gain
+        self.measure, self.approximate = measure, approximate
         self.fabric = fabric or Fabric.none(machine)
         self.bits = {device: 1 << n for n, device in enumerate(machine.devices)}
         self.gpus = (1 << len(machine.gpus)) - 1
@@ -101,6 +111,9 @@ class Objective:
 
     def mask(self, devices: Iterable[str]) -> int:
         return sum(map(self.bits.__getitem__, devices))
+
+    def ids(self, mask: int) -> list[str]:
+        return [device for device, bit in self.bits.items() if bit & mask]
 
     def _insert(self, members: int, value: Callable[[Tally], int]) -> bool:
         """Gives the term a node with just its members, unless it cuts across an earlier one."""

@@ -2,30 +2,32 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from devplugin.strategy.search.objective import Tally
 from devplugin.strategy.search.problem import Item, Problem, Want
 
 _EFFORT = 6000  # sets scored, times the devices in each and the groups
+_TIE_EFFORT = 25_000  # tied sets whose leftovers are measured, times the machine's devices squared
 
 _Choice = tuple[Item, ...]
 
 
 def polish(problem: Problem, score: int) -> tuple[int, bool]:
     """The order bits of a set no worse than `score`'s, and whether it is proven the best."""
-    wants = problem.wants()
+    wants, objective = problem.wants(), problem.objective
     best = tuple(item for want in wants for item in want.items if item.order_bit & score)
-    tries = _EFFORT // (len(best) + len(problem.objective.terms) // 4 + 1)
-    if proven := math.prod(_count(want) for want in wants) <= tries:
+    tries = _EFFORT // (len(best) + len(objective.terms) // 4 + 1)
+    proven = False
+    if math.prod(_count(want) for want in wants) <= tries:
         every = itertools.product(*map(_choices, wants))
-        best = max((sum(parts, ()) for parts in every), key=lambda choice: _rank(problem, choice))
+        best, proven = _best(problem, (sum(parts, ()) for parts in every))
     else:
         start = None
-        while best != start:
+        while best != start and tries:
             start, swaps = best, list(itertools.islice(_swaps(best, wants), tries))
             tries -= len(swaps)
-            best = max([best, *swaps], key=lambda choice: _rank(problem, choice))
+            best, _ = _best(problem, [best, *swaps])
     return sum(item.order_bit for item in best), proven
 
 
@@ -48,15 +50,38 @@ def _swaps(choice: _Choice, wants: Sequence[Want]) -> Iterator[_Choice]:
             yield tuple(new if item is old else item for item in choice)
 
 
-def _rank(problem: Problem, choice: _Choice) -> tuple[tuple[float, ...], int]:
-    objective = problem.objective
-    taken = sum({item.device_bit for item in choice})
+def _best(problem: Problem, choices: Iterable[_Choice]) -> tuple[_Choice, bool]:
+    """The best of `choices`, and whether that is certain."""
+    objective, measure = problem.objective, problem.objective.measure
+    if measure is None:
+        return max(choices, key=lambda c: _sum_of_terms(problem, c)), not objective.approximate
+
+    def for_the_pod(choice: _Choice) -> tuple[float, ...]:
+        shared_places = sum(item.shared_place for item in choice)
+        return *measure.pod(objective.ids(_taken(choice))), -shared_places
+
+    def for_the_next(choice: _Choice) -> tuple[float, ...]:
+        order = sum(item.order_bit for item in choice)
+        return *measure.leftovers(objective.ids(problem.idle & ~_taken(choice))), order
+
+    ranks = {choice: for_the_pod(choice) for choice in choices}
+    top = max(ranks.values())
+    ties = [choice for choice, rank in ranks.items() if rank == top]
+    ties.sort(key=lambda choice: _sum_of_terms(problem, choice), reverse=True)
+    most = 1 + _TIE_EFFORT // len(objective.bits) ** 2
+    return max(ties[:most], key=for_the_next), len(ties) <= most
+
+
+def _sum_of_terms(problem: Problem, choice: _Choice) -> int:
+    objective, taken = problem.objective, _taken(choice)
     left = problem.idle & ~taken
     score = sum(item.gain for item in choice)
     for members, value in objective.terms:
         gpus, nics = members & objective.gpus, members & ~objective.gpus
         counts = (taken & gpus, taken & nics, left & gpus, left & nics)
-        score += value(Tally._make([*map(int.bit_count, counts), 0]))
-    if objective.verdict is None:
-        return (), score
-    return objective.verdict([d for d, bit in objective.bits.items() if bit & taken]), score
+        score += value(Tally._make([*map(int.bit_count, counts), 0, problem.share]))
+    return score
+
+
+def _taken(choice: _Choice) -> int:
+    return sum({item.device_bit for item in choice})

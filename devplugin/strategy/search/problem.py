@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from devplugin.model import Gpu, Request
+from devplugin.model.quality import even_share
 from devplugin.strategy.search.objective import Objective
 
 _GPUS_FIRST = 1 << 24
@@ -17,6 +18,8 @@ class Item(NamedTuple):
     order_bit: int
     device_bit: int
     forced: bool
+    shared_place: int
+    """Its weighted place in the sorters' order if it is shared, else 0. `gain` includes it."""
 
 
 class Want(NamedTuple):
@@ -48,13 +51,28 @@ class Problem:
             items = []
             for place, candidate in enumerate(demand.candidates):
                 order_bit >>= 1
+                weight = _GPUS_FIRST if isinstance(candidate.device, Gpu) else 1
+                shared_place = place * weight if candidate.total > 1 else 0
                 gain = objective.gain(candidate.device, self.idle) + order_bit
-                if candidate.total > 1:
-                    weight = _GPUS_FIRST if isinstance(candidate.device, Gpu) else 1
-                    gain -= place * weight * objective.scale.shared_order
-                device_bit = objective.bits[candidate.device.id]
-                items.append(Item(gain, order_bit, device_bit, candidate.must_include > 0))
+                gain -= shared_place * objective.scale.shared_order
+                device_bit, forced = objective.bits[candidate.device.id], candidate.must_include > 0
+                items.append(Item(gain, order_bit, device_bit, forced, shared_place))
             self._wants.append(Want(demand.span, items, items[0].device_bit <= objective.gpus))
+        self.share = even_share(
+            gpus=sum(want.size for want in self._wants if want.of_gpus),
+            nics=sum(want.size for want in self._wants if not want.of_gpus),
+        )
+
+    @property
+    def may_repeat_a_device(self) -> bool:
+        """Whether a placement could have one device twice, as two MIG instances of one GPU."""
+        seen = 0
+        for size, items, _ in self._wants:
+            devices = {item.device_bit for item in items}
+            if seen & sum(devices) or (size > 1 and len(devices) < len(items)):
+                return True
+            seen |= sum(devices)
+        return False
 
     def wants(self, without: frozenset[str] = frozenset()) -> list[Want]:
         barred = self.objective.mask(without)
