@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from devplugin.daemon import admissions, sandbox
 from devplugin.strategy.search import budget
 
 settings.register_profile(
@@ -25,7 +24,4 @@ def corpus():
 def unhurried(monkeypatch):
     """A busy test machine must not turn into a fallback."""
     monkeypatch.setattr(budget, "SECONDS", 60)
-    for deadline in "_LIST_SECONDS", "_FETCH_SECONDS", "_WAITS_END_AFTER_SECONDS":
-        monkeypatch.setattr(admissions, deadline, 0.5)
     monkeypatch.setattr("devplugin.scheduler.fleet.NODE_SECONDS", 60)
-    monkeypatch.setattr(sandbox, "_DECIDE_SECONDS", 1)

@@ -71,10 +71,10 @@ class Pods:
     async def run(self) -> None:
         await self._watch.run()
 
-    async def fetch(self, names: Collection[PodName], seconds: float) -> None:
-        """Brings these pods' specs up to date, as far as `seconds` allow. Never raises."""
+    async def fetch(self, names: Collection[PodName], seconds: float) -> bool:
+        """Brings these pods' specs up to date. False if `seconds` ran out first. Never raises."""
         if not names:
-            return
+            return True
         deadline = time.monotonic() + seconds
         fetch = _Fetch(set(names))
         self._fetches.add(fetch)
@@ -94,6 +94,18 @@ class Pods:
             fetch.missing.clear()
             for getter in getters:
                 getter.cancel()
+        return time.monotonic() < deadline
+
+    async def answers_about(self, name: PodName, seconds: float) -> bool:
+        """Whether a get of this pod has an answer in time, even if that is a refusal."""
+        try:
+            async with asyncio.timeout(seconds):
+                await get_pod(self._api, name, seconds)
+        except ApiError as error:
+            return error.code is not None
+        except (TimeoutError, DecodeError):
+            return False
+        return True
 
     async def _get_each(self, queue: list[PodName], fetch: _Fetch, seconds: float) -> None:
         while queue:

@@ -1,7 +1,6 @@
-"""Feeds `admission` from PodResources and the API server, and never waits long for either."""
+"""Feeds `admission` from PodResources and the API server, waiting about a second for each."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from devplugin.admission import Attribution, Holdings, Subject
 from devplugin.admission.ledger import Ledger
 from devplugin.cluster import Pods
+from devplugin.daemon.timeouts import SOURCE_SECONDS, Breaker, seconds_to_wait
 from devplugin.kubelet import PodResources, Unavailable
 from devplugin.model import Grants, Listing, PodName, PodSpec
 from devplugin.offers import Mode, Offers
@@ -17,12 +17,9 @@ from devplugin.planner import Cause, Fallback
 
 log = logging.getLogger(__name__)
 
-_LIST_SECONDS = 0.05
-_FIRST_LIST_SECONDS = 0.3
-_FETCH_SECONDS = 0.12
-# When both are slow the get gives way, for a third-party stage and then `topology` may follow.
-_WAITS_END_AFTER_SECONDS = 0.135
+_FIRST_LIST_SECONDS = 0.3  # a kubelet that has restarted fails pods if we register a second late
 _POLL_SECONDS = 5  # no call tells us that a pod has gone
+_NONE_FITS = "the API server has none that fits"
 
 
 class Found(NamedTuple):
@@ -39,9 +36,11 @@ class Admissions:
         self.specs: Mapping[PodName, PodSpec] = pods.specs if pods else {}
         self._attribution = Attribution()
         self._calls = 0
+        self._list_breaker = Breaker("PodResources", longest_pause_seconds=1)
+        self._api_breaker = Breaker("The API server", longest_pause_seconds=5)
 
-    async def find(self, resource: str, size: int, offers: Offers) -> Found:
-        """The container being admitted. Never raises."""
+    async def find(self, resource: str, size: int, offers: Offers, started: float) -> Found:
+        """The container being admitted, for a call that came at `started`. Never raises."""
         self._calls += 1
         counted = [r for r, offer in offers.resources.items() if offer.mode is not Mode.MEMORY]
         self._attribution.pair(
@@ -49,7 +48,7 @@ class Admissions:
             next((r for r in counted if r in offers.nic_resources), ""),
         )
         try:
-            return await self._find(resource, size)
+            return await self._find(resource, size, started)
         except Exception as error:
             log.exception("Cannot tell which container is being admitted")
             self._attribution = Attribution()
@@ -63,39 +62,67 @@ class Admissions:
         return self._attribution.record(resource, ids, time.monotonic())
 
     async def start(self) -> None:
-        """Waits longer than a call can, for the first list says which devices must be withheld."""
+        """Takes the first list, which says which devices must be withheld."""
         await self.refresh(_FIRST_LIST_SECONDS)
 
-    async def refresh(self, seconds: float | None = None) -> None:
+    def close(self) -> None:
+        self._list_breaker.reset()
+        self._api_breaker.reset()
+
+    async def refresh(self, seconds: float = SOURCE_SECONDS) -> bool:
+        """Brings the holdings up to date. False if no list came."""
         calls = self._calls
-        with contextlib.suppress(Unavailable):
-            listing = await self._list(seconds or _LIST_SECONDS)
-            if calls == self._calls:  # otherwise we already know something newer
-                self._hold(listing)
+        try:
+            listing = await self._list(seconds)
+        except Unavailable:
+            return False
+        if calls == self._calls:  # otherwise we already know something newer
+            self._hold(listing)
+        return True
 
     async def poll(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS if self.holdings.listed else _FIRST_LIST_SECONDS)
             await self.refresh()
 
-    async def _find(self, resource: str, size: int) -> Found:
-        started, fallbacks, listing = time.monotonic(), [], None
+    async def _find(self, resource: str, size: int, started: float) -> Found:
+        fallbacks, listing = [], None
         try:
-            listing = await self._list(_LIST_SECONDS)
+            listing = await self._list_unless_skipped()
         except Unavailable as error:
             fallbacks.append(Fallback(Cause.NO_POD_RESOURCES, error.cause))
         list_seconds = time.monotonic() - started
+        why_no_spec = _NONE_FITS if self._pods else "no API server"
         if self._pods and listing is not None:
             missing = self._attribution.specs_to_fetch(listing, self.specs, resource, size)
-            seconds = min(_FETCH_SECONDS, _WAITS_END_AFTER_SECONDS - list_seconds)
-            await self._pods.fetch(missing, seconds)
-        subject = self._attribution.identify(listing, self.specs, resource, size, time.monotonic())
+            why_no_spec = await self._fetch_unless_skipped(
+                self._pods, missing, seconds_to_wait(started)
+            )
+        subject = self._attribution.identify(listing, self.specs, resource, size, started)
         if listing is not None:
             self._hold(listing)
         if subject.spec is None:
-            cause = "the API server has none that fits" if self._pods else "no API server"
-            fallbacks.append(Fallback(Cause.NO_POD_SPEC, cause))
+            fallbacks.append(Fallback(Cause.NO_POD_SPEC, why_no_spec))
         return Found(subject, tuple(fallbacks), list_seconds)
+
+    async def _list_unless_skipped(self) -> Listing:
+        if self._list_breaker.tripped:
+            raise Unavailable("skipped since it timed out")
+        try:
+            return await self._list(SOURCE_SECONDS)
+        except Unavailable as error:
+            if error.cause != "unreachable":  # which costs no time to find out
+                self._list_breaker.trip(self.refresh)
+            raise
+
+    async def _fetch_unless_skipped(self, pods: Pods, names: list[PodName], seconds: float) -> str:
+        """Gets these pods' specs. Returns the cause to give if none of all the specs then fits."""
+        if names and self._api_breaker.tripped:
+            return "the API server is skipped since it timed out"
+        if not await pods.fetch(names, seconds):
+            self._api_breaker.trip(lambda: pods.answers_about(names[0], SOURCE_SECONDS))
+            return "the API server timed out"
+        return _NONE_FITS
 
     async def _list(self, seconds: float) -> Listing:
         """Without the pods that neither want nor hold a device, which are most of them."""

@@ -9,6 +9,7 @@ from devplugin.daemon.admissions import Admissions
 from devplugin.daemon.node import Node
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.sandbox import Sandbox
+from devplugin.daemon.timeouts import seconds_to_wait
 from devplugin.handover import Handover, hand_over
 from devplugin.kubelet import Refused
 from devplugin.offers import Entry
@@ -39,7 +40,7 @@ class Allocator:
         if resource in self._node.offers.pools:
             return [*must, *sorted(ids - must)][:size]
 
-        found = await self._admissions.find(resource, size, self._node.offers)
+        found = await self._admissions.find(resource, size, self._node.offers, started)
         holdings, offers = self._admissions.holdings, self._node.offers.resources
         hint = None
         if offer := offers.get(resource):
@@ -56,7 +57,9 @@ class Allocator:
             numa_hint=hint,
             fallbacks=found.fallbacks,
         )
-        decision = await self._sandbox.decide(question, self._node.offers, self._node.strategies)
+        decision = await self._sandbox.decide(
+            question, self._node.offers, self._node.strategies, seconds_to_wait(started)
+        )
 
         now = time.monotonic()
         self._answered = decision, now
@@ -73,7 +76,8 @@ class Allocator:
         if decision := self._decision_for(resource, granted):
             subject = decision.question.subject
         else:
-            subject = (await self._admissions.find(resource, len(ids), self._node.offers)).subject
+            found = await self._admissions.find(resource, len(ids), self._node.offers, started)
+            subject = found.subject
         node, entries = self._node, self._entries(resource, granted)
         if why := self._refusal(resource, granted, entries):
             asyncio.get_running_loop().call_soon(self._reporter.refused, subject, why)

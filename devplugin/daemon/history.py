@@ -5,7 +5,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from devplugin.planner import Decision, Outcome, runs_third_party_code
+from devplugin.planner import Decision, Outcome, third_party_strategies
 from devplugin.planner.explanation import Explanation, explain
 from devplugin.planner.runner_up import rivals
 
@@ -38,7 +38,7 @@ class History:
 async def _with_runner_up(entry: _Entry, deadline: float) -> Explanation | None:
     outcome = entry.outcome
     if any(
-        runs_third_party_code(decision.question, outcome.offers, outcome.strategies)
+        third_party_strategies(decision.question, outcome.offers, outcome.strategies)
         for decision in outcome.decisions
     ):
         return None  # never in this process

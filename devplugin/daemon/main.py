@@ -84,6 +84,7 @@ async def serve(options: Options) -> None:
         has_gpus = isinstance(options.hardware, Roots) and gpus_on_bus(options.hardware)
 
         admissions, counts = Admissions(pod_resources, pods, memory.ledger()), Counts()
+        cleanup.callback(admissions.close)
         cleanup.callback(memory.keep_ledger, admissions.holdings.ledger)
         node = Node(source.current, admissions.holdings, memory, has_gpus, options.nccl_tree)
         reporter = Reporter(node, counts, events)

@@ -11,6 +11,7 @@ from devplugin.daemon.history import History
 from devplugin.daemon.metrics import Counts
 from devplugin.daemon.node import Node
 from devplugin.handover import nccl
+from devplugin.kubelet import CALL_SECONDS
 from devplugin.model import Condition, Device, Grants
 from devplugin.offers import Mode
 from devplugin.planner import Assessor, Decision, Outcome
@@ -53,10 +54,11 @@ class Reporter:
         current.decisions += [decision] if decision else []
         if subject.wants.keys() & ours <= holds.keys():
             self._conclude()
-        elif current.timer is None:  # a guess may expect a call that never comes
-            current.timer = asyncio.get_running_loop().call_later(
-                SAME_CONTAINER_SECONDS, self._conclude
-            )
+        else:  # the next call may be slow; after a guess or a rejection, it may never come
+            if current.timer:
+                current.timer.cancel()
+            seconds = SAME_CONTAINER_SECONDS + (CALL_SECONDS if subject.spec else 0)
+            current.timer = asyncio.get_running_loop().call_later(seconds, self._conclude)
 
     def refused(self, subject: Subject, why: str) -> None:
         self._warn_pod(subject, "AllocationRefused", f"is refused: {why}")

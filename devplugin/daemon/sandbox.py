@@ -10,116 +10,173 @@ import os
 import pickle
 import sys
 from asyncio.subprocess import PIPE, Process
+from functools import partial
 from typing import Self
 
 from devplugin.config import Config
 from devplugin.daemon.config_source import Loaded
+from devplugin.daemon.timeouts import SOURCE_SECONDS, Breaker
 from devplugin.offers import Offers
-from devplugin.planner import Cause, Decision, Fallback, Question, decide, runs_third_party_code
+from devplugin.planner import Cause, Decision, Fallback, Question, decide, third_party_strategies
 from devplugin.planner.decide import Strategies
 
 log = logging.getLogger(__name__)
 
-_DECIDE_SECONDS = 0.05
 _START_SECONDS = 30
 _LOAD_WAIT_SECONDS = 3  # a config waits this long for its child, then takes effect without
-_RETRY_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 60  # between checks of a strategy that overruns; each starts a process
+_SKIPPED = Fallback(Cause.STRATEGY_OVERRAN, "skipped since it timed out")
 
 
 class _Worker:
-    """Each message either way is a pickle, after its length in four bytes."""
+    """One child, which starts at once. Each message is a pickle, after its length in four bytes."""
 
-    def __init__(self, process: Process) -> None:
-        self.process = process
-        self.offers: Offers | None = None
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.is_spoiled = False
+        """It has been killed, for it overran or broke."""
+        self._started = asyncio.Event()  # it has loaded the config, or has failed to
+        self._in_use = asyncio.Lock()
+        self._process: Process | None = None
+        self._offers: Offers | None = None
+        self._life = asyncio.create_task(self._live())
 
-    async def ask(self, message: object) -> object:
-        assert self.process.stdin and self.process.stdout
+    async def wait_for_start(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._started.wait(), seconds)
+
+    async def decide(
+        self, question: Question, offers: Offers, seconds: float
+    ) -> Decision | Fallback:
+        try:
+            async with asyncio.timeout(seconds), self._in_use:
+                await self._started.wait()
+                news, self._offers = None if offers is self._offers else offers, offers
+                decision = await self._ask((question, news))
+            assert isinstance(decision, Decision)
+            return decision
+        except TimeoutError:
+            if not self._started.is_set():
+                return Fallback(Cause.STRATEGY_STARTING, "its process is starting")
+            self.kill()
+            return Fallback(Cause.STRATEGY_OVERRAN, f"no answer in {seconds:.1f} s")
+        except Exception as error:
+            self.kill()
+            return Fallback(Cause.STRATEGY_FAILED, f"its process ended: {type(error).__name__}")
+        except asyncio.CancelledError:
+            self.kill()  # or its answer would be taken for the next call's
+            raise
+
+    def kill(self) -> None:
+        if not self.is_spoiled:
+            self.is_spoiled = True
+            self._life.cancel()
+
+    async def close(self) -> None:
+        self.kill()
+        await asyncio.wait([self._life])
+
+    async def _ask(self, message: object) -> object:
+        if not (self._process and self._process.stdin and self._process.stdout):
+            raise EOFError
         data = pickle.dumps(message)
-        self.process.stdin.write(len(data).to_bytes(4) + data)
-        length = int.from_bytes(await self.process.stdout.readexactly(4))
-        return pickle.loads(await self.process.stdout.readexactly(length))
+        self._process.stdin.write(len(data).to_bytes(4) + data)
+        length = int.from_bytes(await self._process.stdout.readexactly(4))
+        return pickle.loads(await self._process.stdout.readexactly(length))
+
+    async def _live(self) -> None:
+        try:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "devplugin.daemon.sandbox_child", str(os.getpid())),
+                stdin=PIPE,
+                stdout=PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            )
+            await asyncio.wait_for(self._ask(self.config), _START_SECONDS)
+            self._started.set()
+            await self._process.wait()
+        except (OSError, EOFError) as error:
+            log.error("The process for third-party stages did not start: %r", error)
+        finally:
+            process, self._process = self._process, None
+            self._started.set()
+            if process:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
 
 
 class Sandbox:
+    """Decides with any strategy, and keeps a child ready if the config has third-party stages."""
+
     def __init__(self) -> None:
-        self._idle: _Worker | None = None
-        self._keeper: asyncio.Task[None] | None = None
-        self._ready, self._spoiled = asyncio.Event(), asyncio.Event()
+        self._worker: _Worker | None = None
+        self._breakers: dict[frozenset[str], Breaker] = {}  # by the strategies that run together
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._stop()
+        self._reset_breakers()
+        if self._worker:
+            await self._worker.close()
 
     async def load(self, loaded: Loaded) -> None:
-        await self._stop()
+        """Changes to this config. The last one's child answers until the new one is ready."""
+        worker = None
         if any(strategy.third_party for strategy in loaded.strategies.values()):
-            self._ready, self._spoiled = asyncio.Event(), asyncio.Event()
-            self._keeper = asyncio.create_task(self._keep_running(loaded.config))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._ready.wait(), _LOAD_WAIT_SECONDS)
+            worker = _Worker(loaded.config)
+            await worker.wait_for_start(_LOAD_WAIT_SECONDS)
+        if self._worker:  # a call may be under way
+            asyncio.get_running_loop().call_later(SOURCE_SECONDS, self._worker.kill)
+        self._worker = worker
+        self._reset_breakers()
 
-    async def decide(self, question: Question, offers: Offers, strategies: Strategies) -> Decision:
+    async def decide(
+        self,
+        question: Question,
+        offers: Offers,
+        strategies: Strategies,
+        seconds: float = SOURCE_SECONDS,
+    ) -> Decision:
         """Built-in stages run here, and so does `topology` when the child gives no answer."""
-        if not runs_third_party_code(question, offers, strategies):
+        if not (names := third_party_strategies(question, offers, strategies)):
             return decide(question, offers, strategies)
-        outcome = await self._ask(question, offers, _DECIDE_SECONDS)
+        worker = self._sound_worker()
+        breaker = self._breakers.setdefault(
+            names, Breaker(f"The strategy {' with '.join(sorted(names))}", _LONGEST_PAUSE_SECONDS)
+        )
+        if breaker.tripped:
+            outcome: Decision | Fallback = _SKIPPED
+        else:
+            outcome = await worker.decide(question, offers, seconds)
         if isinstance(outcome, Decision):
             return outcome
+        if _is_late(outcome):
+            breaker.trip(partial(_answers_in_time, worker.config, question, offers))
         return decide(question, offers, strategies, instead=outcome)
 
-    async def _ask(self, question: Question, offers: Offers, seconds: float) -> Decision | Fallback:
-        worker, self._idle, spoiled = self._idle, None, self._spoiled
-        if worker is None:
-            return Fallback(Cause.STRATEGY_STARTING, "its process is starting")
-        news, worker.offers = None if offers is worker.offers else offers, offers
-        try:
-            async with asyncio.timeout(seconds):
-                decision = await worker.ask((question, news))
-            assert isinstance(decision, Decision)
-            if spoiled is self._spoiled:
-                self._idle = worker
-            return decision
-        except TimeoutError:
-            return Fallback(Cause.STRATEGY_OVERRAN, f"no answer in {seconds * 1000:.0f} ms")
-        except Exception as error:
-            return Fallback(Cause.STRATEGY_FAILED, f"its process ended: {type(error).__name__}")
-        finally:
-            if self._idle is not worker:
-                spoiled.set()
+    def _sound_worker(self) -> _Worker:
+        assert self._worker  # `load` has seen the third-party stages
+        if self._worker.is_spoiled:
+            self._worker = _Worker(self._worker.config)
+        return self._worker
 
-    async def _stop(self) -> None:
-        keeper, self._keeper, self._idle = self._keeper, None, None
-        if keeper:
-            keeper.cancel()
-            await asyncio.wait([keeper])
+    def _reset_breakers(self) -> None:
+        while self._breakers:
+            self._breakers.popitem()[1].reset()
 
-    async def _keep_running(self, config: Config) -> None:
-        while True:
-            try:
-                await self._run_one(config)
-            except (OSError, EOFError) as error:
-                log.error("The process for third-party stages did not start: %r", error)
-                await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _run_one(self, config: Config) -> None:
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "devplugin.daemon.sandbox_child", str(os.getpid())),
-            stdin=PIPE,
-            stdout=PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,
-        )
-        try:
-            worker = _Worker(process)
-            await asyncio.wait_for(worker.ask(config), _START_SECONDS)
-            self._spoiled.clear()
-            self._idle = worker
-            self._ready.set()
-            await self._spoiled.wait()
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+async def _answers_in_time(config: Config, question: Question, offers: Offers) -> bool:
+    """Asks a child of its own, so that a stage that hangs keeps no other strategy waiting."""
+    worker = _Worker(config)
+    try:
+        await worker.wait_for_start(_START_SECONDS)
+        return not _is_late(await worker.decide(question, offers, SOURCE_SECONDS))
+    finally:
+        await worker.close()
+
+
+def _is_late(outcome: Decision | Fallback) -> bool:
+    return isinstance(outcome, Fallback) and outcome.cause is not Cause.STRATEGY_FAILED

@@ -2,6 +2,6 @@
 
 from devplugin.kubelet.plugins import Plugins
 from devplugin.kubelet.podresources import PodResources, Unavailable
-from devplugin.kubelet.service import Backend, Refused
+from devplugin.kubelet.service import CALL_SECONDS, Backend, Refused
 
-__all__ = ["Backend", "Plugins", "PodResources", "Refused", "Unavailable"]
+__all__ = ["CALL_SECONDS", "Backend", "Plugins", "PodResources", "Refused", "Unavailable"]

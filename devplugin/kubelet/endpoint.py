@@ -20,7 +20,7 @@ import grpc
 from devplugin.kubelet import deviceplugin_pb2 as pb
 from devplugin.kubelet.changes import Changes
 from devplugin.kubelet.folder import Folder
-from devplugin.kubelet.service import OPTIONS, Service
+from devplugin.kubelet.service import CALL_SECONDS, OPTIONS, Service
 from devplugin.kubelet.sockets import dial, is_dead, serve
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _STREAM_SECONDS = 2.0  # for its stream to follow a registration
 _HANDOFF_SECONDS = 0.1
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 2.0
-_GRACE_SECONDS = 0.5  # for calls under way, whose failure would fail a pod
+_GRACE_SECONDS = CALL_SECONDS + 0.5  # for calls under way, whose failure would fail a pod
 
 
 class Endpoint:

@@ -15,6 +15,9 @@ from devplugin.offers import Listed
 
 log = logging.getLogger(__name__)
 
+CALL_SECONDS = 3.0
+"""The longest that a backend may take to answer."""
+
 OPTIONS = pb.DevicePluginOptions(get_preferred_allocation_available=True)
 # A status travels in a header, and a client drops the call if its headers are too large.
 _MAX_STATUS_CHARACTERS = 500

@@ -1,6 +1,6 @@
 """Answers one of the kubelet's questions with its part of a plan for the whole pod."""
 
-from devplugin.planner.decide import decide, runs_third_party_code, warm_up
+from devplugin.planner.decide import decide, third_party_strategies, warm_up
 from devplugin.planner.outcome import Assessor, Outcome
 from devplugin.planner.records import Cause, Decision, Fallback, Question
 
@@ -12,6 +12,6 @@ __all__ = [
     "Outcome",
     "Question",
     "decide",
-    "runs_third_party_code",
+    "third_party_strategies",
     "warm_up",
 ]

@@ -69,13 +69,17 @@ def decide(
     return Decision(question=question, plan=plan, strategy="none", fallbacks=tuple(fallbacks))
 
 
-def runs_third_party_code(question: Question, offers: Offers, strategies: Strategies) -> bool:
+def third_party_strategies(
+    question: Question, offers: Offers, strategies: Strategies
+) -> frozenset[str]:
+    """The names of those whose stages from other packages `decide` would run."""
     choice = _choose(question, offers, strategies)
-    return any(
-        strategy.third_party
+    return frozenset(
+        strategy.name
         for resource, chosen in choice.preparing.items()
         if resource in question.subject.pod_wants or resource == question.resource
         for strategy in chosen
+        if strategy.third_party
     )
 
 
@@ -114,7 +118,7 @@ def _plan(question: Question, offers: Offers, choice: _Choice) -> Decision | NoF
     if subject.container and subject.container.role is Role.INIT:
         return within
     # The pod's set counts pairs that span containers, which neither can use. So being near its
-    # siblings must not cost a container its own NVLink, GPUDirect or NUMA locality.
+    # siblings must not cost a container its own NVLink, near NICs or NUMA locality.
     alone = place(asks, question.free, subject.siblings)
     if isinstance(alone, Decision) and _locality(alone, offers) > _locality(within, offers):
         return alone

@@ -9,16 +9,26 @@ from devplugin.model.quality import Quality
 from devplugin.offers import Offers
 from devplugin.planner import what_if
 from devplugin.planner.companions import all_devices, companions
-from devplugin.planner.decide import Strategies, decide, runs_third_party_code
+from devplugin.planner.decide import Strategies, decide, third_party_strategies
 from devplugin.planner.records import Decision, Fallback
 
 # The criteria whose loss slows a job enough to tell its owner, and whether more is better.
 _NOTABLE = {
     "nvlink_pairs": ("NVLink pairs", True),
     "nvlinks": ("NVLinks", True),
+    "same_pf_pairs": ("NIC pairs that share a link", False),
     "gpudirect_pairs": ("GPUDirect pairs", True),
     "same_numa_pairs": ("GPU-NIC pairs on one NUMA node", True),
     "numa_nodes": ("NUMA nodes", False),
+    "near_nics": ("NICs on a GPU's switch", True),
+    "evenly_near_nics": ("NICs spread evenly over the GPUs' switches", True),
+    "same_numa_nics": ("NICs on a GPU's NUMA node", True),
+}
+# With one NIC a GPU, these only say again what another has said.
+_MAY_REPEAT = {
+    "near_nics": "gpudirect_pairs",
+    "evenly_near_nics": "near_nics",
+    "same_numa_nics": "same_numa_pairs",
 }
 
 
@@ -54,10 +64,16 @@ class Outcome:
 
 
 def shortfall(quality: Quality, better: Quality) -> list[str]:
+    """A phrase for each notable way in which `quality` is worse; none if it ranks no lower."""
+    if quality.rank >= better.rank:
+        return []
+    values = {field: (getattr(quality, field), getattr(better, field)) for field in _NOTABLE}
     found = []
-    for field, (label, more_is_better) in _NOTABLE.items() if quality.rank < better.rank else ():
-        got, ideal = getattr(quality, field), getattr(better, field)
-        if got != ideal and (got < ideal) == more_is_better:
+    for field, (label, more_is_better) in _NOTABLE.items():
+        got, ideal = values[field]
+        is_worse = got < ideal if more_is_better else got > ideal
+        is_repeat = field in _MAY_REPEAT and values[field] == values[_MAY_REPEAT[field]]
+        if is_worse and not is_repeat:
             found.append(f"{label}: {got}, against {ideal}")
     return found
 
@@ -96,7 +112,7 @@ class Assessor:
         if wants.keys().isdisjoint(free):
             return None
         question = what_if.question(wants, free, strategy, others)
-        if runs_third_party_code(question, self.offers, self._strategies):
+        if third_party_strategies(question, self.offers, self._strategies):
             return None
         return self._quality(question.subject, decide(question, self.offers, self._strategies).plan)
 

@@ -57,6 +57,8 @@ class Kubelet:
         """How many of the next List calls to refuse as over the rate limit; `math.inf` for all."""
         self.list_gone = False
         self.list_delay_seconds = 0.0
+        self.delayed_lists = 0
+        """How many have begun that delay."""
         self.allocatable = pb.AllocatableResourcesResponse()
         """Its CPUs and memory, and the devices of plugins that are not simulated."""
         self._rng = rng
@@ -202,6 +204,7 @@ class Kubelet:
             self.throttled_lists -= 1
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
         if self.list_delay_seconds:
+            self.delayed_lists += 1
             await asyncio.sleep(self.list_delay_seconds)
         pods = [_listed(*pod) for pod in self._pods.values()]
         random.Random(len(self.preferred_seconds)).shuffle(pods)  # leaves `rng` to admissions

@@ -1,3 +1,4 @@
+import logging
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import node
-from tests.support.plugin import in_loop
+from tests.support.plugin import eventually, in_loop
 from tests.support.stages import install_unruly
 
 
@@ -52,3 +53,28 @@ async def test_topology_answers_for_a_stage_that_misbehaves(
     async with node(config={"strategies": {"bad": bad}}) as n:
         assert n.quality(await n.admit(gpus=2, nics=2, strategy="bad")).gpudirect_pairs == 2
         assert logged in caplog.text
+
+
+@in_loop
+async def test_a_slow_stage_is_waited_for_and_one_that_hangs_is_skipped_until_it_is_well(
+    tmp_path, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO)
+    monkeypatch.syspath_prepend(install_unruly(tmp_path))
+    (pause := tmp_path / "pause").write_text("0.2")
+    slow = {"sorters": [{"name": "dawdling", "options": {"file": str(pause)}}]}
+    async with node(config={"strategies": {"slow": slow}}) as n:
+
+        async def gpu():
+            [got] = await n.admit(gpus=1, name="p", uid=str(next(n.numbers)), strategy="slow")
+            await n.delete("p")
+            return got
+
+        assert await gpu() == "GPU7"
+        pause.write_text("60")
+        assert [await gpu(), await gpu()] == ["GPU0", "GPU0"]
+        assert caplog.text.count("strategy_overran: no answer") == 1
+        assert caplog.text.count("strategy_overran: skipped") == 1
+        pause.write_text("0")
+        await eventually(lambda: "The strategy slow answers in time again" in caplog.text)
+        assert await gpu() == "GPU7"

@@ -1,6 +1,8 @@
-"""A third-party binder that misbehaves."""
+"""Third-party stages that misbehave."""
 
 import os
+import time
+from pathlib import Path
 
 from devplugin.strategy import Placement
 
@@ -20,9 +22,24 @@ class Unruly:
         return Placement(grants={demand.resource: {"nothing": 1} for demand in request.demands})
 
 
+class Dawdling:
+    """A sorter that puts the last GPU first, after sleeping for as long as a file says."""
+
+    def __init__(self, file):
+        self.file = Path(file)
+
+    def key(self, candidate, request):
+        if candidate.id == "GPU7":
+            time.sleep(float(self.file.read_text()))
+        return -candidate.device.index
+
+
 def install_unruly(folder):
-    """Makes `folder` a place on the import path that declares the binder `unruly`."""
+    """Makes `folder` a place on the import path that declares `unruly` and `dawdling`."""
     (info := folder / "unruly-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: unruly\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[devplugin.binders]\nunruly = {__name__}:Unruly\n")
+    (info / "entry_points.txt").write_text(
+        f"[devplugin.binders]\nunruly = {__name__}:Unruly\n"
+        f"[devplugin.sorters]\ndawdling = {__name__}:Dawdling\n"
+    )
     return folder
