@@ -153,6 +153,8 @@ class Sandbox:
             outcome = await worker.decide(question, offers, seconds)
         if isinstance(outcome, Decision):
             return outcome
+        if worker is self._worker:
+            self._sound_worker()  # now, or the next call would spend its second on the start
         if _is_late(outcome):
             breaker.trip(partial(_answers_in_time, worker.config, question, offers))
         return decide(question, offers, strategies, instead=outcome)
