@@ -228,14 +228,7 @@ class _Joined(_Part):
         self.least_nics = left.least_nics + right.least_nics
         self.most_nics = left.most_nics + right.most_nics
         self.nics = search.possible_nics(self)
-        place = {nics: at for at, nics in enumerate(self.nics)}
-        search.spend(len(left.nics) * len(right.nics))
-        self._sums = [  # places in the left table, the right one and ours
-            (left_at, right_at, place[some + more])
-            for left_at, some in enumerate(left.nics)
-            for right_at, more in enumerate(right.nics)
-            if some + more in place
-        ]
+        self._sums = self._ways_to_add_up()
         both = left.lots & right.lots
         limits = left.least_gpus, left.most_gpus, right.least_gpus, right.most_gpus
         self._shared = [
@@ -243,6 +236,17 @@ class _Joined(_Part):
             for shift in range(0, both.bit_length(), BITS)
             if both >> shift & 1
         ]
+
+    def _ways_to_add_up(self) -> list[tuple[int, int, int]]:
+        """The places in the left table and in the right one that make each place in ours."""
+        left, right, ours = (
+            {nics: at for at, nics in enumerate(part.nics)}
+            for part in (self._left, self._right, self)
+        )
+        self.search.spend(len(left) * min(len(right), len(ours)))
+        if len(ours) < len(right):  # near the root, few totals are of any use
+            return [(left[a], right[n - a], ours[n]) for a in left for n in ours if n - a in right]
+        return [(left[a], right[b], ours[a + b]) for a in left for b in right if a + b in ours]
 
     def _splits(self, gpus: int) -> list[int]:
         """The shares of `gpus` that the left part can take, leaving the right a possible rest."""
@@ -261,7 +265,7 @@ class _Joined(_Part):
         for split in self._splits(gpus):
             left, right = self._left.table(split), self._right.table(gpus - split)
             self.search.spend(_STEPS_FOR_A_CALL + len(self._sums))
-            for some, more, both in self._sums:
-                if (score := left[some] + right[more]) > best[both]:
-                    best[both] = score
+            for in_left, in_right, at in self._sums:
+                if (score := left[in_left] + right[in_right]) > best[at]:
+                    best[at] = score
         return best
