@@ -29,6 +29,16 @@ def withheld(claims: Iterable[Claim], offers: Offers) -> dict[str, str]:
     return {device: held for device, held in found.items() if device not in offers.left_out}
 
 
+def held_on_contested_links(claims: Iterable[Claim], offers: Offers) -> frozenset[str]:
+    """The held PFs and VFs of each link on which a pod holds one that `offers` leave out.
+
+    Other links are passed over, or every grant of a VF would have the offers made again.
+    """
+    held = {claim.candidate for claim in claims}
+    by_link = (functions & held for functions in offers.machine.shared_links)
+    return frozenset().union(*(ids for ids in by_link if not ids.isdisjoint(offers.left_out)))
+
+
 def _withheld_by(claim: Claim, offers: Offers) -> Iterator[tuple[str, str]]:
     # With no record, a pool's pod is another plugin's, and has every NIC that the selectors match.
     nics = claim.companions

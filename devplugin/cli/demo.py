@@ -14,6 +14,7 @@ from devplugin.cli.options import flag
 from devplugin.cli.render.lines import counted
 from devplugin.config import Config
 from devplugin.model import Gpu, Machine
+from devplugin.model.devices import count_links
 from devplugin.model.errors import printable
 from devplugin.model.quality import Quality
 from devplugin.offers import offer
@@ -38,7 +39,7 @@ def command(topology: str, strategy: str) -> None:
     machine, offered = snapshot.machine, offer(snapshot, Config()).resources.values()
     usable = {entry.device for each in offered for entry in each.entries.values() if entry.healthy}
     gpus = sum(isinstance(device, Gpu) for device in usable)
-    pods = workload(gpus, len(usable) - gpus)
+    pods = workload(gpus, count_links(usable))
 
     async def both() -> Sequence[list[list[str]]]:
         return await asyncio.gather(*(placements(topology, s, pods) for s in (strategy, _BASELINE)))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from devplugin.admission import Holdings
-from devplugin.admission.conflicts import holders, withheld
+from devplugin.admission.conflicts import held_on_contested_links, holders, withheld
 from devplugin.admission.ledger import Claim
 from devplugin.daemon.config_source import Loaded
 from devplugin.daemon.memory import Memory
@@ -95,9 +95,11 @@ class Node:
             **self._held_elsewhere(claims, plain),
             **{device: condition for device, condition in health.items() if not condition.healthy},
         }
-        if (everything := (*inputs, self.strategies, conditions, self.resolvable)) != self._inputs:
+        kept = held_on_contested_links(claims, plain)
+        everything = *inputs, self.strategies, conditions, self.resolvable, kept
+        if everything != self._inputs:
             self._inputs = everything
-            self._publish(offer(*inputs, conditions, gpus_on_bus=self._gpus_on_bus))
+            self._publish(offer(*inputs, conditions, gpus_on_bus=self._gpus_on_bus, held=kept))
 
     def _publish(self, offers: Offers) -> None:
         handover = self.config.gpus.handover

@@ -98,7 +98,11 @@ CHECKS = (
         pcie.links,
         "A link narrower than both its ends allow; a NIC's slow link.",
     ),
-    Check("gpudirect.acs", gpudirect.acs, "ACS redirection between a GPU and its near NICs."),
+    Check(
+        "gpudirect.acs",
+        gpudirect.acs,
+        "ACS redirection between a GPU and its near NICs, except on Grace and for Data Direct.",
+    ),
     Check(
         "gpudirect.peer-memory",
         gpudirect.peer_memory,

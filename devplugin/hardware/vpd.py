@@ -66,7 +66,7 @@ def dma_functions(
     if unreadable:
         warnings.append(
             f"The VPD of {', '.join(sorted(unreadable))} cannot be read, or has no V3 field, so "
-            "Data Direct NICs may be paired with the wrong GPUs; run as root."
+            "Data Direct NICs may be paired with the wrong GPUs; start again, as root."
         )
 
     by_card = {card: function for function, card in of_dma.items() if card}

@@ -1,5 +1,6 @@
 """GPUs and NICs. What a source does not say stays None or empty; nothing is guessed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -112,3 +113,8 @@ class Nic(Device):
     def rate_gbps(self) -> float:
         """What its active ports carry together."""
         return sum(port.rate_gbps for port in self.ports if port.active)
+
+
+def count_links(devices: Iterable[Device]) -> int:
+    """The NICs among `devices`, with a PF and its VFs counted as one."""
+    return len({device.link for device in devices if isinstance(device, Nic)})

@@ -1,6 +1,6 @@
 """Which IDs each resource advertises."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from devplugin.config import Config
 from devplugin.model import Absence, Condition, Snapshot
@@ -19,11 +19,13 @@ def offer(
     conditions: Mapping[str, Condition] = {},
     *,
     gpus_on_bus: bool = False,
+    held: Collection[str] = (),
 ) -> Offers:
+    """`held` has the IDs of PFs and VFs that must not give way to the other side of their link."""
     machine, warnings = with_levels(snapshot.machine, config.affinity_levels)
     gpus = offer_gpus(machine.gpus, config, conditions)
     missing = {device for device, how in snapshot.absent.items() if how is Absence.MISSING}
-    nics = offer_nics(machine, config, conditions, gpus_on_bus, missing)
+    nics = offer_nics(machine, config, conditions, gpus_on_bus, missing, held)
     warnings += gpus.warnings + nics.warnings
     warnings += (
         f"health.cordon: {reference!r} is not on this node"

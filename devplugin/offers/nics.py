@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from devplugin.config import Config, NicPool
+from devplugin.config import Accompany, Config, NicPool
 from devplugin.model import Condition, Machine, Nic
 from devplugin.offers.records import Listed, Mode, Offer, Pool, is_healthy, units
 from devplugin.offers.selection import one_side_of_each_link, select
@@ -28,6 +28,7 @@ def offer_nics(
     conditions: Mapping[str, Condition],
     gpus_on_bus: bool,
     missing: Collection[str],
+    held: Collection[str],
 ) -> NicOffers:
     """`missing` has the IDs of devices that have gone, such as VFs that were removed."""
     settings, made = config.nics, NicOffers()
@@ -36,39 +37,49 @@ def offer_nics(
     made.left_out, made.warnings = select(machine, machine.nics, settings, "nics", gpus_on_bus)
     selected = [nic for nic in machine.nics if nic.id not in made.left_out]
     exclusive: set[Nic] = set()
-    used: set[Nic] = set()
+    unused = dict.fromkeys((nic.id for nic in selected), "in no pool of nics.pools")
+
+    def take(nics: list[Nic], section: NicPool | Accompany) -> list[Nic]:
+        """The section's share of `nics`. A `pool` is every NIC, unless it is one of rails."""
+        include = (*settings.include, *section.include)
+        other_side = {}
+        if not (isinstance(section, NicPool) and section.mode == "pool") or "rails" in include:
+            present = [nic for nic in nics if nic.id not in missing]
+            other_side = one_side_of_each_link(present, include, held)
+        for nic in nics:
+            if nic.id not in other_side:
+                unused.pop(nic.id, None)
+            elif nic.id in unused:
+                unused[nic.id] = other_side[nic.id]
+        return [nic for nic in nics if nic.id not in other_side]
+
     members: dict[str, list[Nic]] = {}
     for number, pool in sorted(enumerate(settings.pools), key=lambda p: p[1].mode != "exclusive"):
         refused, warnings = select(machine, selected, pool, f"nics.pools[{number}]", gpus_on_bus)
         matched = [nic for nic in selected if nic.id not in refused]
-        members[pool.resource] = nics = [nic for nic in matched if nic not in exclusive]
+        nics = [nic for nic in matched if nic not in exclusive]
+        members[pool.resource] = take(nics, pool)
         if pool.mode == "pool":
             made.selections[pool.resource] = frozenset(nic.id for nic in matched)
         if matched and not nics:
             warnings.append(f"{pool.resource} is not offered: exclusive pools have all its NICs")
         made.warnings += warnings
-        exclusive.update(nics if pool.mode == "exclusive" else ())
-        used.update(nics)
-    accompanying = []
-    if settings.accompany.enabled:
-        refused, warnings = select(
-            machine, selected, settings.accompany, "nics.accompany", gpus_on_bus
-        )
-        accompanying = [n for n in selected if n.id not in refused and n not in exclusive]
-        made.warnings += warnings
-        used.update(accompanying)
-    made.left_out |= {nic.id: "in no pool of nics.pools" for nic in selected if nic not in used}
-    present = [nic for nic in selected if nic in used and nic.id not in missing]
-    made.left_out |= one_side_of_each_link(machine, present, settings)
-
-    made.accompanying = tuple(nic for nic in accompanying if nic.id not in made.left_out)
+        exclusive.update(nics if pool.mode == "exclusive" else ())  # both sides of their links
     for pool in settings.pools:
-        if not (nics := [nic for nic in members[pool.resource] if nic.id not in made.left_out]):
+        if not (nics := members[pool.resource]):
             continue
         if pool.mode == "pool":
             made.pools[pool.resource] = _pool(pool, nics, conditions)
         else:
             made.resources[pool.resource] = _offer(pool, nics, conditions, config.strategy)
+    if settings.accompany.enabled:
+        refused, warnings = select(
+            machine, selected, settings.accompany, "nics.accompany", gpus_on_bus
+        )
+        nics = [nic for nic in selected if nic.id not in refused and nic not in exclusive]
+        made.accompanying = tuple(take(nics, settings.accompany))
+        made.warnings += warnings
+    made.left_out |= unused
     return made
 
 

@@ -69,34 +69,30 @@ def matches(selector: Selector, nic: Nic) -> bool:
 
 
 def one_side_of_each_link(
-    machine: Machine, nics: Collection[Nic], settings: Nics
+    nics: Sequence[Nic], include: Iterable[object], held: Collection[str]
 ) -> dict[str, str]:
-    """Why some of `nics` are left out, by ID, so that a PF is not offered beside its own VFs.
+    """Why some of one resource's NICs are left out, by ID, so that no PF is beside its own VFs.
 
-    The VFs are kept, for pods are what they were made for, unless only the PF is asked for.
+    The VFs are kept, for pods are what they were made for, unless only the PF is asked for: by a
+    selector in `include`, or by a pod that has `held` it since before.
     """
-    sections: list[Nics | NicPool | Accompany] = [settings, *settings.pools]
-    sections += [settings.accompany] if settings.accompany.enabled else []
     telling = [  # the other keys are alike for a PF and its VFs, and so ask for neither
         s
-        for section in sections
-        for s in section.include
+        for s in include
         if isinstance(s, Selector)
         and (s.name or s.netdev or s.pci_address or s.model or s.virtual is not None)
     ]
 
     def is_asked_for(nic: Nic) -> bool:
-        return any(matches(selector, nic) for selector in telling)
+        return nic.id in held or any(matches(selector, nic) for selector in telling)
 
-    left_out: dict[str, str] = {}
-    for functions in machine.shared_links:
-        vfs = [nic for nic in nics if nic.id in functions and nic.physical_function]
-        for pf in (nic for nic in nics if nic.id in functions and not nic.physical_function):
-            if is_asked_for(pf):
-                reason = f"its PF, {pf.name}, is offered, and has the same link"
-                left_out |= {vf.id: reason for vf in vfs if not is_asked_for(vf)}
-            elif vfs:
-                left_out[pf.id] = "its VFs are offered, and have the same link"
+    pfs = {nic.link: nic for nic in nics if not nic.physical_function}
+    left_out = {}
+    for vf in (nic for nic in nics if nic.physical_function in pfs):
+        if not is_asked_for(pf := pfs[vf.link]):
+            left_out[pf.id] = "its VFs are offered, and have the same link"
+        elif not is_asked_for(vf):
+            left_out[vf.id] = f"its PF, {pf.name}, is offered, and has the same link"
     return left_out
 
 

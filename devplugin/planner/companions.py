@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from devplugin.admission import Subject
 from devplugin.model import Candidate, Demand, Device, Distance, Machine, Nic, Request
+from devplugin.model.devices import count_links
 from devplugin.model.machine import components
 from devplugin.offers import ACCOMPANYING, Offers
 from devplugin.offers.records import is_healthy
@@ -92,7 +93,7 @@ def _accompanying(offers: Offers, gpus: Sequence[Device]) -> list[Nic]:
         return machine.distance(a, b) <= Distance.PXB
 
     served = [gpu.id for gpu in gpus if any(on_switch(gpu.id, nic.id) for nic in nics)]
-    in_ratio = int(len(gpus) * len(offers.accompanying) / len(machine.gpus) + 0.5)
+    in_ratio = int(len(gpus) * count_links(offers.accompanying) / len(machine.gpus) + 0.5)
     count = min(max(1, in_ratio, len(components(served, on_switch))), len(nics))
 
     # Nothing records who has these NICs. So among equally near ones, each is preferred by the GPU

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from devplugin.cluster.manifests import quantity
 from devplugin.model import NoFit, Role
+from devplugin.model.devices import count_links
 from devplugin.model.quality import Quality
 from devplugin.offers import Mode, Offers
 from devplugin.planner.outcome import shortfall
@@ -118,7 +119,7 @@ def _largest_group(state: State) -> int | None:
     )
     if gpus is None or gpus.mode is Mode.MEMORY:
         return None
-    ratio = len(nics.members) / len(gpus.members) if nics else 0
+    ratio = count_links(nics.members) / len(gpus.members) if nics else 0
     for size in range(min(sum(state.free[0]), len(gpus.candidates)), 0, -1):
         wish = counted(size, size * int(ratio) if ratio >= 1 else int(size * ratio + 0.5), offers)
         if isinstance(found := judge(state, wish), Unknown):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from devplugin.admission import Subject
 from devplugin.admission.subject import merged
 from devplugin.model import Container, Grants, Machine, NoFit, PodName, PodSpec, Role
+from devplugin.model.devices import count_links
 from devplugin.model.quality import Quality, matched_nics
 from devplugin.planner.companions import all_devices
 from devplugin.planner.forecast import forecast
@@ -161,7 +162,7 @@ def _fragmentation(before: State, after: State, quality: Quality) -> Iterable[in
     """
     shape, was, now = before.shape, before.idle, after.idle
     machine = shape.offers.machine
-    nics_per_gpu = max(1, len(machine.nics) // max(1, len(machine.gpus)))
+    nics_per_gpu = max(1, count_links(machine.nics) // max(1, len(machine.gpus)))
     for share, used in (1, quality.gpudirect_pairs), (nics_per_gpu, quality.near_nics):
         lost = _matched_nics(shape, was, share) - _matched_nics(shape, now, share)
         yield max(0, lost - used)

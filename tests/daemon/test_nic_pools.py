@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from devplugin.formats.builtin import MACHINES
 from devplugin.model import Snapshot
 from tests.support.daemon import any_node, bench
+from tests.support.machines import by_name, with_vfs
 from tests.support.plugin import GPU, NIC, entries, eventually, in_loop, plugin
 
 RAILS = ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_5", "mlx5_6", "mlx5_7", "mlx5_8"]
@@ -151,3 +153,25 @@ async def test_a_gpu_is_accompanied_by_all_its_own_nics():
         for gpus in 1, 2, 4:
             got = await n.allocate({GPU: gpus})
             assert n.quality([*got.ids[GPU], *nics(got)]).near_nics == len(nics(got)) == 4 * gpus
+
+
+@in_loop
+async def test_a_gpu_is_accompanied_by_one_vf_of_its_own_card():
+    config = {"nics": {"include": "rails", "pools": [], "accompany": {"enabled": True}}}
+    async with any_node(config, with_vfs(by_name(MACHINES["hgx-h100"]()), 4)) as n:
+        assert [name[:7] for name in nics(await n.allocate({GPU: 2}))] == ["mlx5_0v", "mlx5_1v"]
+
+
+@in_loop
+async def test_a_pf_that_a_pod_holds_stays_and_its_vfs_wait_for_that_pod():
+    machine = with_vfs(MACHINES["gb200"](), 2, keep_pfs=True)
+    async with any_node({"nics": {"exclude": {"virtual": True}}}, machine) as n:
+        [pf] = (await n.allocate({NIC: 1}, name="holder")).ids[NIC]
+        n.configure({})
+        listed = await n.kubelet.wait_for(NIC, lambda listed: len(listed) > 4)
+        assert [(d.id, d.healthy) for d in listed if machine.devices[d.id].link == pf] == [
+            (pf, True)
+        ]
+        await n.delete("holder")
+        listed = await n.kubelet.wait_for(NIC, lambda listed: len(listed) == 8)
+        assert all(machine.devices[d.id].physical_function for d in listed)
