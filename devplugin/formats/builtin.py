@@ -49,20 +49,16 @@ class _Board:
         self.gpus.append(gpu)
 
     def nic(self, parent: _Bridges, model: str, rate: int, layer: LinkLayer) -> None:
-        port, index = self._port(parent), len(self.nics)
-        address = self._address(port)
-        nic = Nic(
-            id=address,
+        """A Mellanox card."""
+        index = len(self.nics)
+        nic = replace(
+            self._bare_nic(parent),
             name=f"mlx5_{index}",
-            pci_address=address,
-            pci_bridges=port,
-            numa_node=self._numa_node,
             ports=(Port(number=1, link_layer=layer, rate_gbps=rate),),
             netdevs=(f"{'ib' if layer is LinkLayer.INFINIBAND else 'en'}p{self._bus}s0",),
             vendor="15b3",
             model=model,
             driver="mlx5_core",
-            uverbs=f"uverbs{index}",
             umad=(f"umad{index}",),
             issm=(f"issm{index}",),
         )
@@ -70,21 +66,8 @@ class _Board:
 
     def efa(self, parent: _Bridges) -> None:
         """AWS's own NIC, which has no netdev, link layer or management nodes."""
-        port = self._port(parent)
-        address = self._address(port)
-        nic = Nic(
-            id=address,
-            name=f"rdmap{self._bus}s0",
-            pci_address=address,
-            pci_bridges=port,
-            numa_node=self._numa_node,
-            ports=(Port(number=1, rate_gbps=100),),
-            vendor="1d0f",
-            model="efa1",
-            driver="efa",
-            uverbs=f"uverbs{len(self.nics)}",
-        )
-        self.nics.append(nic)
+        nic, ports = self._bare_nic(parent), (Port(number=1, rate_gbps=100),)
+        self.nics.append(replace(nic, ports=ports, vendor="1d0f", model="efa1", driver="efa"))
 
     def dma_function(self, parent: _Bridges, nic: int) -> None:
         port = self._port(parent)
@@ -95,6 +78,18 @@ class _Board:
 
     def machine(self, nvlinks: Callable[[int, int], int]) -> Machine:
         return Machine.build(self.gpus, self.nics, nvlinks=lambda a, b: nvlinks(a.index, b.index))
+
+    def _bare_nic(self, parent: _Bridges) -> Nic:
+        port = self._port(parent)
+        address = self._address(port)
+        return Nic(
+            id=address,
+            name=f"rdmap{self._bus}s0",
+            pci_address=address,
+            pci_bridges=port,
+            numa_node=self._numa_node,
+            uverbs=f"uverbs{len(self.nics)}",
+        )
 
     def _port(self, parent: _Bridges) -> _Bridges:
         return (*parent, self._open(self._address(parent)))

@@ -4,7 +4,7 @@ import time
 
 STEPS = 140_000  # each 0.1 to 0.2 microseconds
 _MANY_CANDIDATES = 48  # beyond it steps cost more, and time must be left for a second attempt
-SECONDS = 0.2  # only a backstop: the steps take a tenth of it, unless the CPU is starved
+SECONDS = 0.2  # only a backstop: the steps run out long before, unless the CPU is starved
 _STEPS_BETWEEN_LOOKS = 25_000  # an everyday search ends before the first
 
 
