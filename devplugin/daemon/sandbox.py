@@ -153,10 +153,10 @@ class Sandbox:
             outcome = await worker.decide(question, offers, seconds)
         if isinstance(outcome, Decision):
             return outcome
-        if worker is self._worker:
+        if worker is self._worker:  # unless the config has changed meanwhile
             self._sound_worker()  # now, or the next call would spend its second on the start
-        if _is_late(outcome):
-            breaker.trip(partial(_answers_in_time, worker.config, question, offers))
+            if _is_late(outcome):
+                breaker.trip(partial(_answers_in_time, worker.config, question, offers))
         return decide(question, offers, strategies, instead=outcome)
 
     def _sound_worker(self) -> _Worker:
