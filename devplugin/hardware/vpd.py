@@ -10,6 +10,7 @@ from devplugin.model import DmaFunction
 MELLANOX = "15b3"
 _DMA_FUNCTION = "2100"
 _MANAGES_NVSWITCHES = b"SMDL=SW_MNG"
+_FUNCTIONS_IN_SLOT = 8
 _MAX_BYTES = 32 << 10
 _LARGE_RESOURCE, _READ_ONLY_FIELDS = 0x80, 0x90  # tags, from the PCI specification
 
@@ -33,8 +34,7 @@ class VpdCache:
     def manages_nvswitches(self, function: Path) -> bool | None:
         """None if that cannot be told. The mark may be on only some functions of the slot."""
         slot = function.name.rpartition(".")[0]
-        siblings = (path for path in entries(function.parent) if path.name.startswith(f"{slot}."))
-        contents = [self.read(sibling) for sibling in siblings]
+        contents = [self.read(function.with_name(f"{slot}.{n}")) for n in range(_FUNCTIONS_IN_SLOT)]
         if any(vpd and _MANAGES_NVSWITCHES in vpd for vpd in contents):
             return True
         return None if None in contents else False
