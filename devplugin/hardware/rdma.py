@@ -68,9 +68,8 @@ def scan(
     warnings += (text.format(", ".join(names)) for text, names in troubles.items() if names)
     pfs = {nic.link for nic in nics.values() if nic.vendor == MELLANOX}
     dma = dma_functions(tree, vpd, pfs, warnings)
-    return [replace(nic, dma_function=dma.get(nic.link)) for nic in nics.values()], frozenset(
-        barred
-    )
+    placed = [replace(nic, dma_function=dma.get(nic.link)) for nic in nics.values()]
+    return placed, frozenset(barred)
 
 
 def without_representors(nic: Nic) -> Nic:
@@ -98,7 +97,7 @@ def hidden(nic: Nic, roots: Roots) -> Nic | None:
             return None
     except OSError:
         return None
-    nic = replace(nic, physical_function=_physical_function(function))
+    nic = replace(nic, physical_function=physical_function(function))
     verbs, mad = entries(function / "infiniband_verbs"), entries(function / "infiniband_mad")
     if len(verbs) != 1:  # with several, the function has other devices, and any may be theirs
         return nic
@@ -150,12 +149,13 @@ def _read(path: Path, tree: PciTree, nodes: list[str], dev: Path) -> _Found:
         vendor=attribute(function / "vendor").removeprefix("0x") or None,
         model=attribute(function / "device").removeprefix("0x") or None,
         driver=driver.name if driver else None,
-        physical_function=_physical_function(function),
+        physical_function=physical_function(function),
     )
     return _Found(nic=nic, function=function if device == function else None)
 
 
-def _physical_function(function: Path) -> str | None:
+def physical_function(function: Path) -> str | None:
+    """The address of a VF's PF; None for any other function."""
     parent = target(function / "physfn")
     return parent.name if parent else None
 

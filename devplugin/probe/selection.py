@@ -9,8 +9,7 @@ from pathlib import Path
 
 from devplugin.admission.conflicts import holders
 from devplugin.admission.ledger import Claim
-from devplugin.hardware.rdma import node_exists
-from devplugin.hardware.sysfs import target
+from devplugin.hardware.rdma import node_exists, physical_function
 from devplugin.host.grants import read_ledger
 from devplugin.model import InputError, Listing, Machine, Nic
 from devplugin.model.pci import pci_address
@@ -93,8 +92,7 @@ def holders_of(
 
 
 def _physical(function: str, sysfs: Path) -> str:
-    parent = target(sysfs / "bus/pci/devices" / function / "physfn")
-    return parent.name if parent else function
+    return physical_function(sysfs / "bus/pci/devices" / function) or function
 
 
 def _may_stand_for(claim: Claim, machine: Machine) -> Iterable[str]:

@@ -15,6 +15,7 @@ from devplugin.strategy.search.budget import Budget
 
 _PAIR = 1 << 24  # one more joined pair beats any number of links
 _TIES_WITHOUT_BUDGET = 4
+_STEPS_FOR_A_TIE = 4  # each is searched later, so too many should end the search early
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def best_counts(
             if best[n - 1].get(wanted - taken) == best[n][wanted] - way.value:
                 earlier = ties(n - 1, wanted - taken)
                 if budget:
-                    budget.spend(len(islands[n - 1]) + 4 * len(earlier) * len(way.counts))
+                    new_ties = len(earlier) * len(way.counts)
+                    budget.spend(len(islands[n - 1]) + _STEPS_FOR_A_TIE * new_ties)
                 found += [some + more for more in way.counts for some in earlier]
                 if not budget and len(found) >= _TIES_WITHOUT_BUDGET:
                     return found[:_TIES_WITHOUT_BUDGET]

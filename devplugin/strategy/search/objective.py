@@ -65,9 +65,11 @@ class Group:
     def __post_init__(self) -> None:
         self.value = lru_cache(maxsize=2048)(self._value)
 
-    def _value(self, *counts: int) -> int:
-        whole = Tally._make(counts)
-        gpus_only = whole._replace(nics=0, nics_left=0) if self.gpu_terms else whole
+    def _value(
+        self, gpus: int, nics: int, gpus_left: int, nics_left: int, unlinked: int, share: int
+    ) -> int:
+        whole = Tally(gpus, nics, gpus_left, nics_left, unlinked, share)
+        gpus_only = Tally(gpus, 0, gpus_left, 0, unlinked, share)
         return sum(t(whole) for t in self.terms) + sum(t(gpus_only) for t in self.gpu_terms)
 
 
