@@ -13,19 +13,19 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class GetStatus(_Message, frozen=True):
+class GetStatus(_Message, frozen=True, tag="GetStatus"):
     pass
 
 
-class Clear(_Message, frozen=True):
+class Clear(_Message, frozen=True, tag="Clear"):
     device: str
 
 
-class ReleaseNvml(_Message, frozen=True):
+class ReleaseNvml(_Message, frozen=True, tag="ReleaseNvml"):
     seconds: float
 
 
-class ResumeNvml(_Message, frozen=True):
+class ResumeNvml(_Message, frozen=True, tag="ResumeNvml"):
     pass
 
 

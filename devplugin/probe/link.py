@@ -19,14 +19,14 @@ _BEAT = b"\n"
 T = TypeVar("T", bound=Struct)
 
 
-class Hello(Struct, frozen=True, tag=True):
+class Hello(Struct, frozen=True, tag="Hello"):
     protocol: int
     host: Name
     roster: Name
     """A digest."""
 
 
-class Welcome(Struct, frozen=True, tag=True):
+class Welcome(Struct, frozen=True, tag="Welcome"):
     agreed: bool
     """Both speak one protocol, and were given the same hosts."""
 
@@ -37,18 +37,18 @@ class Rail(Struct, frozen=True):
     obstacle: Obstacle | None
 
 
-class Ready(Struct, frozen=True, tag=True):
+class Ready(Struct, frozen=True, tag="Ready"):
     """The sender's NICs are idle, and stay so for the receiver."""
 
     rails: Annotated[dict[Name, Rail], Meta(max_length=MAX_RAILS)]
 
 
-class Step(Struct, frozen=True, tag=True):
+class Step(Struct, frozen=True, tag="Step"):
     obstacle: Obstacle | None = None
     address: Address | None = None
 
 
-class Row(Struct, frozen=True, tag=True):
+class Row(Struct, frozen=True, tag="Row"):
     """All that the sender measured towards other hosts."""
 
     results: Annotated[list[Result], Meta(max_length=MAX_HOSTS * (2 * MAX_RAILS + 2))]

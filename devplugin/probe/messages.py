@@ -29,7 +29,7 @@ class Address(Struct, frozen=True, kw_only=True):
     """What its buffer begins with, and so what the other's must after a write."""
 
 
-class Open(Struct, frozen=True, tag=True, kw_only=True):
+class Open(Struct, frozen=True, tag="Open", kw_only=True):
     """Makes an end. Ends are numbered from 0, in the order of their making."""
 
     nic: str
@@ -43,32 +43,32 @@ class Open(Struct, frozen=True, tag=True, kw_only=True):
     """The ID of the GPU whose memory it uses, in place of the host's."""
 
 
-class Connect(Struct, frozen=True, tag=True):
+class Connect(Struct, frozen=True, tag="Connect"):
     end: int
     to: Address
 
 
-class Write(Struct, frozen=True, tag=True):
+class Write(Struct, frozen=True, tag="Write"):
     end: int
     seconds: float
 
 
-class Verify(Struct, frozen=True, tag=True):
+class Verify(Struct, frozen=True, tag="Verify"):
     """Has the other end's data arrived?"""
 
     end: int
 
 
-class Close(Struct, frozen=True, tag=True):
+class Close(Struct, frozen=True, tag="Close"):
     """Destroys every end."""
 
 
-class StartCuda(Struct, frozen=True, tag=True):
+class StartCuda(Struct, frozen=True, tag="StartCuda"):
     gpu: str | None = None
     """Also makes a context on this one."""
 
 
-class Copy(Struct, frozen=True, tag=True):
+class Copy(Struct, frozen=True, tag="Copy"):
     source: str
     target: str
 
