@@ -81,6 +81,8 @@ $(BIN)/python:
 	@touch $@ .venv/installed
 
 protos: .venv/installed-lint
-	$(BIN)/python -m grpc_tools.protoc -Idevplugin/kubelet=protos --python_out=. --pyi_out=. \
-		$(patsubst protos/%,devplugin/kubelet/%,$(wildcard protos/*.proto))
-	sed -i '1i # mypy: disable-error-code=type-arg' devplugin/kubelet/*_pb2.pyi
+	for name in frontends/deviceplugin/deviceplugin kube/podresources; do \
+		$(BIN)/python -m grpc_tools.protoc -Idevplugin/$$(dirname $$name)=protos \
+			--python_out=. --pyi_out=. devplugin/$$name.proto || exit; \
+		sed -i '1i # mypy: disable-error-code=type-arg' devplugin/$${name}_pb2.pyi; \
+	done

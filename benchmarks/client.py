@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks import table
-from devplugin.simulator import client as simulated
+from devplugin.tools.simulator import client as simulated
 from tests.support.plugin import running
 
 PAUSE_SECONDS = 0.01  # so that what follows one answer is not charged to the next

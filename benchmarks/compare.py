@@ -16,8 +16,8 @@ from typing import NamedTuple
 from benchmarks import rig, table
 from benchmarks.client import some_busy
 from benchmarks.peer import running_peer
-from devplugin.formats.builtin import MACHINES
 from devplugin.model.quality import Quality
+from devplugin.topology.builtin import MACHINES
 from tests.support.plugin import GPU, NIC
 
 EIGHT_GPUS = "hgx-h100", "dgx-a100", "dgx-1", "pcie-bridged"

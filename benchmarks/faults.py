@@ -18,9 +18,9 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import PodName, Role
-from devplugin.simulator import PluginFault, Rejected
+from devplugin.tools.simulator import PluginFault, Rejected
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import bench
 from tests.support.node import GPU_IS_LOST, HANG, StandInNode
 from tests.support.plugin import GPU, NIC, container, pod

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.rig import Rig
-from devplugin.simulator import PluginFault
+from devplugin.tools.simulator import PluginFault
 from tests.support.plugin import GPU
 
 # Peers insist on the kubelet's real folder. The `echo` says that the set-up is over.

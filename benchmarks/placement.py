@@ -14,10 +14,10 @@ from collections import Counter
 
 from benchmarks import table
 from devplugin.config import Config
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import PodName
 from devplugin.model.quality import Quality
 from devplugin.strategy.registry import Strategies
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import bench
 from tests.support.plugin import GPU, NIC
 

@@ -14,11 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 from benchmarks import table
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Gpu, LinkLayer, Machine, Nic, Port
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import bind
 from devplugin.strategy.search import budget
+from devplugin.topology.builtin import MACHINES
 from tests.support.machines import request, with_vfs
 
 CUBE = MACHINES["dgx-1"]()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.client import PAUSE_SECONDS, timed
-from devplugin.simulator import ApiServer, Kubelet, PluginFault
+from devplugin.tools.simulator import ApiServer, Kubelet, PluginFault
 from tests.support.daemon import Bench
 from tests.support.node import StandInNode
 from tests.support.plugin import GPU, NIC, container, eventually, pod

@@ -6,8 +6,8 @@ import random
 from dataclasses import replace
 
 from benchmarks import rig, table
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import LinkLayer, Machine
+from devplugin.topology.builtin import MACHINES
 from tests.support.plugin import GPU, NIC
 
 

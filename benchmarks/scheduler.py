@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 
 from benchmarks import table
 from devplugin.model.quality import Quality
-from devplugin.planner.forecast import forecast
+from devplugin.placement.forecast import forecast
 from tests.support.cluster import (
     PODS,
     Plugin,
@@ -32,16 +32,16 @@ LOAD = 0.85
 
 def place(plugin, name, size):
     """As the node would. Returns the pod's locality."""
-    offers, _, strategies = plugin.parts
+    resources, _, strategies = plugin.parts
     spec = pod(name, container(gpus=size, nics=size))
-    plugin.held[name] = forecast(spec, offers, strategies, plugin.manager, plugin.free)["main"]
-    return Quality.of(offers.machine, offers.devices(plugin.held[name])).locality
+    plugin.held[name] = forecast(spec, resources, strategies, plugin.manager, plugin.free)["main"]
+    return Quality.of(resources.machine, resources.devices(plugin.held[name])).locality
 
 
 def fragmented(rng):
     """Any GPUs may be held, each with its NIC: far more states than a real fleet has."""
     plugin = Plugin(rng.choice(MACHINES))
-    gpus, nics = (list(offer.entries) for offer in plugin.parts[0].resources.values())
+    gpus, nics = (list(advertised.entries) for advertised in plugin.parts[0].placeable.values())
     held = rng.sample(range(8), rng.randint(0, 7))
     plugin.held[""] = {GPU: [gpus[n] for n in held], NIC: [nics[n] for n in held]}
     return plugin

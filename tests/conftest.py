@@ -24,4 +24,4 @@ def corpus():
 def unhurried(monkeypatch):
     """A busy test machine must not turn into a fallback."""
     monkeypatch.setattr(budget, "SECONDS", 60)
-    monkeypatch.setattr("devplugin.scheduler.fleet.NODE_SECONDS", 60)
+    monkeypatch.setattr("devplugin.extender.fleet.NODE_SECONDS", 60)

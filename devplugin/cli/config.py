@@ -9,11 +9,11 @@ import msgspec
 
 from devplugin.cli.options import PATH
 from devplugin.config import Config, fleet, loads
-from devplugin.config.importing import translate
-from devplugin.host.files import read_folder, read_text
 from devplugin.model import InputError
 from devplugin.model.errors import printable
 from devplugin.strategy.registry import Strategies
+from devplugin.system.files import read_folder, read_text
+from devplugin.tools.migrate import translate
 
 
 @click.group("config")

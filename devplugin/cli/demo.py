@@ -17,9 +17,9 @@ from devplugin.model import Gpu, Machine
 from devplugin.model.devices import count_links
 from devplugin.model.errors import printable
 from devplugin.model.quality import Quality
-from devplugin.offers import offer
-from devplugin.simulator.demo import Pod, placements, workload
+from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
+from devplugin.tools.simulator.demo import Pod, placements, workload
 
 _BASELINE = "first-fit"
 _NEAR_NICS = "NICs on a GPU's switch"
@@ -36,7 +36,7 @@ _NEAR_NICS = "NICs on a GPU's switch"
 def command(topology: str, strategy: str) -> None:
     """Admit a few pods with the real server and a simulated kubelet."""
     snapshot = described(topology)
-    machine, offered = snapshot.machine, offer(snapshot, Config()).resources.values()
+    machine, offered = snapshot.machine, build_resources(snapshot, Config()).placeable.values()
     usable = {entry.device for each in offered for entry in each.entries.values() if entry.healthy}
     gpus = sum(isinstance(device, Gpu) for device in usable)
     pods = workload(gpus, count_links(usable))

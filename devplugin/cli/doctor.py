@@ -12,20 +12,20 @@ from typing import Literal
 
 import click
 
-from devplugin import cluster
+from devplugin import kube
 from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import flag
 from devplugin.cli.render import doctor_report
 from devplugin.cli.render.json_text import json_text
 from devplugin.config import Config, loads
-from devplugin.daemon.config_origin import origin
-from devplugin.doctor import Options, Report, examine
-from devplugin.doctor.boot import BootReport
 from devplugin.hardware import Roots
 from devplugin.model import InputError
 from devplugin.model.errors import printable
+from devplugin.node.config_origin import origin
 from devplugin.strategy.registry import Strategies
+from devplugin.tools.doctor import Options, Report, examine
+from devplugin.tools.doctor.boot import BootReport
 
 _IDLE = "import signal as s; s.sigwait({s.SIGTERM, s.SIGINT})"
 _MOST_SECONDS = 86400
@@ -122,7 +122,7 @@ async def _examine(
     async with contextlib.AsyncExitStack() as cleanup:
         # A job's pod has a service account too, but it is not the plugin's.
         asked = kubeconfig or node_name or settings.config_map
-        if api := cluster.connect(kubeconfig, node_name) if asked else None:
+        if api := kube.connect(kubeconfig, node_name) if asked else None:
             cleanup.push_async_callback(api.close)
         if source := origin(config, api, settings.config_map):
             cleanup.push_async_callback(source.close)

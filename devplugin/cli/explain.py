@@ -13,11 +13,11 @@ from devplugin.cli.render.json_text import json_text
 from devplugin.health import Tracker
 from devplugin.model import Grants, InputError
 from devplugin.model.errors import unknown
-from devplugin.offers import offer
-from devplugin.planner import Assessor, decide, what_if
-from devplugin.planner.companions import all_devices
-from devplugin.planner.explanation import explain
-from devplugin.planner.runner_up import rivals
+from devplugin.placement import Assessor, decide, what_if
+from devplugin.placement.companions import all_devices
+from devplugin.placement.explanation import explain
+from devplugin.placement.runner_up import rivals
+from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
 
 _COUNT = click.IntRange(min=0)
@@ -59,35 +59,35 @@ def command(
         raise InputError(f"--strategy: {unknown('strategy', strategy, strategies)}")
     snapshot = load_snapshot(topology, sysfs_root, dev_root, driver_root, nccl_topology)
     conditions = Tracker(None, "").assess(snapshot, settings.health, None, time.time())
-    offers = offer(snapshot, settings, conditions)
-    held = find_devices(offers.machine, busy, "--busy")
-    free = what_if.free_ids(offers, held)
+    resources = build_resources(snapshot, settings, conditions)
+    held = find_devices(resources.machine, busy, "--busy")
+    free = what_if.free_ids(resources, held)
     counts = {
-        next(iter(offers.gpu_resources), settings.gpus.resource): gpus,
-        next(iter(offers.nic_resources), settings.nics.resource): nics,
+        next(iter(resources.gpu_resources), settings.gpus.resource): gpus,
+        next(iter(resources.nic_resources), settings.nics.resource): nics,
     }
-    slots = {resource: frozenset(pool.entries) for resource, pool in offers.pools.items()}
+    slots = {resource: frozenset(pool.entries) for resource, pool in resources.pools.items()}
     wants = _wants(counts, limit, {**free, **slots})
     if wants.keys() <= slots.keys():
         raise InputError("a pool leaves nothing to choose; ask for GPUs as well")
 
-    decision = decide(what_if.question(wants, free, strategy), offers, strategies)
+    decision = decide(what_if.first_request(wants, free, strategy), resources, strategies)
     for resource, ids in decision.plan.items():
-        if why := offers.resources[resource].refusal(ids):
+        if why := resources.placeable[resource].refusal(ids):
             raise InputError(f"the node would refuse this pod: {why}")
     holds = {resource: frozenset(ids) for resource, ids in decision.plan.items()}
-    outcome = Assessor(offers, strategies).outcome(decision.question.subject, holds, [decision])
+    outcome = Assessor(resources, strategies).outcome(decision.request.container, holds, [decision])
     if output == "svg":
         from devplugin.cli.render.picture import picture
 
-        won, title = all_devices(offers, outcome.subject, holds), Path(topology or "").name
+        won, title = all_devices(resources, outcome.container, holds), Path(topology or "").name
         click.echo(
             picture(
-                offers.machine,
+                resources.machine,
                 highlight=won,
                 busy=held,
-                left_out=offers.left_out,
-                warnings=offers.warnings,
+                left_out=resources.left_out,
+                warnings=resources.warnings,
                 title=title,
             )
         )
@@ -96,7 +96,7 @@ def command(
     else:
         from devplugin.cli.render import explanation
 
-        explanation.show(explain(outcome, rivals(outcome)), offers.warnings)
+        explanation.show(explain(outcome, rivals(outcome)), resources.warnings)
 
 
 def _wants(counts: dict[str, int], limits: Sequence[str], free: Grants) -> dict[str, int]:

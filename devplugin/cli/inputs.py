@@ -4,16 +4,15 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from devplugin import formats
 from devplugin.config import Config, fleet, loads
-from devplugin.formats import nccl_tree
-from devplugin.formats.builtin import MACHINES
-from devplugin.formats.overlay import overlay
 from devplugin.hardware import Roots, discover
-from devplugin.host.files import read_folder, read_text
 from devplugin.model import InputError, Machine, Snapshot
 from devplugin.model.errors import unknown
 from devplugin.strategy.registry import Strategies
+from devplugin.system.files import read_folder, read_text
+from devplugin.topology import nccl_tree, parse
+from devplugin.topology.builtin import MACHINES
+from devplugin.topology.overlay import overlay
 
 
 def load_config(path: Path | None) -> Config:
@@ -56,4 +55,4 @@ def described(topology: str) -> Snapshot:
     if not Path(topology).exists():
         names = ", ".join(MACHINES)
         raise InputError(f"{topology}: no such file, and no such built-in machine; valid: {names}")
-    return formats.parse(read_text(Path(topology)), topology)
+    return parse(read_text(Path(topology)), topology)

@@ -11,14 +11,14 @@ import msgspec
 from devplugin.cli import options
 from devplugin.cli.options import flag
 from devplugin.cli.render.json_text import json_text
-from devplugin.cluster import ApiError
-from devplugin.cluster.pods import get_pod
+from devplugin.extender import requirements
+from devplugin.extender.fleet import Fleet
+from devplugin.extender.main import connect
+from devplugin.extender.survey import Inquiry, counted, survey
+from devplugin.extender.verdict import Wish
+from devplugin.kube import ApiError
+from devplugin.kube.pods import get_pod
 from devplugin.model import InputError, PodName, PodSpec
-from devplugin.scheduler import requirements
-from devplugin.scheduler.fleet import Fleet
-from devplugin.scheduler.main import connect
-from devplugin.scheduler.survey import Inquiry, counted, survey
-from devplugin.scheduler.verdict import Wish
 
 _KEYS = "topology.kubernetes.io/zone,topology.kubernetes.io/rack,nvidia.com/gpu.clique"
 _COUNT = click.IntRange(min=0, max=1 << 20)

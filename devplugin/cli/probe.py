@@ -16,15 +16,15 @@ from devplugin.cli.options import PATH, F, flag
 from devplugin.cli.render.json_text import json_text
 from devplugin.cli.render.probe_figures import progress_line
 from devplugin.hardware import Roots
-from devplugin.host.files import read_text, write_atomically
 from devplugin.model import InputError
 from devplugin.model.errors import unknown
-from devplugin.probe.meeting import Peers
-from devplugin.probe.ports import Routing
-from devplugin.probe.results import Report, Test
-from devplugin.probe.roster import DEFAULT_PORT, parse_host, parse_hosts
-from devplugin.probe.run import LOCAL_TESTS, Options, Run
-from devplugin.probe.verdicts import Standards, read_baseline
+from devplugin.system.files import read_text, write_atomically
+from devplugin.tools.probe.meeting import Peers
+from devplugin.tools.probe.ports import Routing
+from devplugin.tools.probe.results import Report, Test
+from devplugin.tools.probe.roster import DEFAULT_PORT, parse_host, parse_hosts
+from devplugin.tools.probe.run import LOCAL_TESTS, Options, Run
+from devplugin.tools.probe.verdicts import Standards, read_baseline
 
 
 class _Number(click.FloatRange):

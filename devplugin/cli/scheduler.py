@@ -8,7 +8,7 @@ import click
 from devplugin.cli import options
 from devplugin.cli.options import flag
 from devplugin.daemon import logs
-from devplugin.scheduler.main import serve
+from devplugin.extender.main import serve
 
 
 @click.command("scheduler")

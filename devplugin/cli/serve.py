@@ -10,9 +10,9 @@ from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
 from devplugin.daemon import logs
 from devplugin.daemon.main import Options, serve
-from devplugin.daemon.publishing import Publish
 from devplugin.hardware import Roots
-from devplugin.host.kubelet_config import CHOICES
+from devplugin.publish import Publish
+from devplugin.system.kubelet_config import CHOICES
 
 
 @click.command("serve")

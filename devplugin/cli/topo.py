@@ -7,10 +7,10 @@ import click
 
 from devplugin.cli import options
 from devplugin.cli.inputs import find_devices, load_config, load_snapshot
-from devplugin.formats import topo_json
 from devplugin.model import InputError
 from devplugin.model.errors import printable
-from devplugin.offers import offer
+from devplugin.resources import build_resources
+from devplugin.topology import topo_json
 
 
 @click.command("topo")
@@ -42,20 +42,20 @@ def command(
         raise InputError("--highlight marks devices in a picture; add -o svg")
     settings = load_config(config)
     snapshot = load_snapshot(topology, sysfs_root, dev_root, driver_root, nccl_topology)
-    offers = offer(snapshot, settings)
-    warnings = list(offers.warnings)
+    resources = build_resources(snapshot, settings)
+    warnings = list(resources.warnings)
     if output == "json":
-        click.echo(topo_json.dump(offers.machine, offers.left_out, warnings))
+        click.echo(topo_json.dump(resources.machine, resources.left_out, warnings))
     elif output == "svg":
         from devplugin.cli.render.picture import picture
 
-        marked = find_devices(offers.machine, highlight, "--highlight")
+        marked = find_devices(resources.machine, highlight, "--highlight")
         title = Path(topology).name if topology else ""
         click.echo(
             picture(
-                offers.machine,
+                resources.machine,
                 highlight=marked,
-                left_out=offers.left_out,
+                left_out=resources.left_out,
                 title=title,
                 warnings=warnings,
             )
@@ -65,4 +65,4 @@ def command(
     else:
         from devplugin.cli.render import machine_report
 
-        machine_report.show(offers.machine, offers.left_out, warnings)
+        machine_report.show(resources.machine, resources.left_out, warnings)

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import msgspec
 
-from devplugin.admission.conflicts import holders
-from devplugin.daemon.admissions import Admissions
-from devplugin.daemon.memory import Memory
 from devplugin.daemon.protocol import Clear, Command, GetStatus, ReleaseNvml, Reply, ResumeNvml
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.view import View
+from devplugin.frontends.deviceplugin.admissions import Admissions
 from devplugin.hardware import Monitor
 from devplugin.model import Absence
 from devplugin.model.errors import unknown
+from devplugin.node.conflicts import holders
+from devplugin.node.state_store import StateStore
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Commands:
         admissions: Admissions,
         reporter: Reporter,
         monitor: Monitor | None,
-        memory: Memory,
+        memory: StateStore,
     ) -> None:
         self._view, self._admissions = view, admissions
         self._reporter, self._monitor, self._memory = reporter, monitor, memory
@@ -79,7 +79,7 @@ class Commands:
         if self._monitor and absence:
             self._monitor.forget(device.id)
             return Reply(message=f"{device.name} is absent, and is now forgotten")
-        if (condition := node.offers.conditions.get(device.id)) is None:
+        if (condition := node.resources.conditions.get(device.id)) is None:
             return Reply(message=f"{device.name} is healthy")
         if condition.healthy:
             return Reply(message=f"{device.name} is offered, but degraded: {condition.detail}")

@@ -5,9 +5,9 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from devplugin.planner import Decision, Outcome, third_party_strategies
-from devplugin.planner.explanation import Explanation, explain
-from devplugin.planner.runner_up import rivals
+from devplugin.placement import Decision, Outcome, third_party_strategies
+from devplugin.placement.explanation import Explanation, explain
+from devplugin.placement.runner_up import rivals
 
 _LENGTH = 20
 _SEARCH_SECONDS = 2
@@ -38,7 +38,7 @@ class History:
 async def _with_runner_up(entry: _Entry, deadline: float) -> Explanation | None:
     outcome = entry.outcome
     if any(
-        third_party_strategies(decision.question, outcome.offers, outcome.strategies)
+        third_party_strategies(decision.request, outcome.resources, outcome.strategies)
         for decision in outcome.decisions
     ):
         return None  # never in this process

@@ -9,10 +9,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from devplugin.daemon.node import Node
-from devplugin.handover import multus, nics
-from devplugin.host.cdi import CdiSpecs
-from devplugin.host.files import write_atomically
+from devplugin.edits import multus, nics
+from devplugin.node.node import Node
+from devplugin.system.cdi import CdiSpecs
+from devplugin.system.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,9 @@ class HostFiles:
         while True:
             node.changed.clear()
             settings, names = node.config.nics, None
-            files = {self._devinfo_dir / n: t for n, t in multus.device_info(node.offers).items()}
+            files = {
+                self._devinfo_dir / n: t for n, t in multus.device_info(node.resources).items()
+            }
             if settings.via != "device-specs" and node.snapshot.machine.nics:
                 files[self._spec] = nics.cdi_spec(node.snapshot, settings)
             if files and not self._read_only:

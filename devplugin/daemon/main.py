@@ -8,26 +8,27 @@ import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from devplugin import cluster, web
-from devplugin.daemon.admissions import Admissions
-from devplugin.daemon.allocator import Allocator
+from devplugin import kube
 from devplugin.daemon.commands import Commands
-from devplugin.daemon.config_origin import origin
-from devplugin.daemon.config_source import ConfigSource
 from devplugin.daemon.host_files import HostFiles
-from devplugin.daemon.memory import Memory
 from devplugin.daemon.metrics import Counts
-from devplugin.daemon.node import Node
-from devplugin.daemon.publishing import Lulls, Publish, Publishing
 from devplugin.daemon.reporter import Reporter
-from devplugin.daemon.sandbox import Sandbox
 from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.view import View
-from devplugin.formats.nccl_tree import NcclTree
-from devplugin.hardware import Monitor, Patience, Roots, gpus_on_bus
-from devplugin.host import control
-from devplugin.kubelet import Plugins, PodResources
+from devplugin.frontends.deviceplugin import Plugins
+from devplugin.frontends.deviceplugin.admissions import Admissions
+from devplugin.frontends.deviceplugin.allocator import Allocator
+from devplugin.hardware import HardwareTimeouts, Monitor, Roots, gpus_on_bus
+from devplugin.kube.podresources import PodResources
 from devplugin.model import InputError, Snapshot
+from devplugin.node.config_origin import origin
+from devplugin.node.config_source import ConfigSource
+from devplugin.node.node import Node
+from devplugin.node.sandbox import Sandbox
+from devplugin.node.state_store import StateStore
+from devplugin.publish import IdleGate, Publish, Publishing
+from devplugin.system import control, http
+from devplugin.topology.nccl_tree import NcclTree
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +51,12 @@ class Options:
     kubeconfig: Path | None = None
     node_name: str | None = None
     publish: Publish = field(default_factory=Publish)
-    patience: Patience = field(default_factory=Patience)
+    timeouts: HardwareTimeouts = field(default_factory=HardwareTimeouts)
 
 
 async def serve(options: Options) -> None:
     """Returns on SIGTERM or SIGINT. Raises InputError only before it has offered anything."""
-    api = cluster.connect(options.kubeconfig, options.node_name)
+    api = kube.connect(options.kubeconfig, options.node_name)
     if options.publish.anything and not api:
         raise InputError("--publish-* needs the API server; give --kubeconfig, or run in a pod")
     source = ConfigSource(origin(options.config, api, options.config_map), options.state_dir)
@@ -68,7 +69,7 @@ async def serve(options: Options) -> None:
         pods, events, monitor = None, None, None
         if api:
             cleanup.push_async_callback(api.close)
-            pods, events = cluster.Pods(api), None if options.shadow else cluster.Events(api)
+            pods, events = kube.Pods(api), None if options.shadow else kube.Events(api)
         else:
             log.warning("No API server, so what else a container wants has to be guessed")
         if options.shadow:
@@ -78,9 +79,9 @@ async def serve(options: Options) -> None:
         pod_resources = PodResources(options.kubelet_dir)
         cleanup.push_async_callback(pod_resources.close)
         sandbox = await cleanup.enter_async_context(Sandbox())
-        memory = cleanup.enter_context(Memory(options.state_dir))
+        memory = cleanup.enter_context(StateStore(options.state_dir))
         if isinstance(options.hardware, Roots):
-            monitor = Monitor(options.hardware, memory.machine(), options.patience, memory.vitals())
+            monitor = Monitor(options.hardware, memory.machine(), options.timeouts, memory.vitals())
         has_gpus = isinstance(options.hardware, Roots) and gpus_on_bus(options.hardware)
 
         admissions, counts = Admissions(pod_resources, pods, memory.ledger()), Counts()
@@ -88,7 +89,7 @@ async def serve(options: Options) -> None:
         cleanup.callback(memory.keep_ledger, admissions.holdings.ledger)
         node = Node(source.current, admissions.holdings, memory, has_gpus, options.nccl_tree)
         reporter = Reporter(node, counts, events)
-        lulls = Lulls(Allocator(node, admissions, sandbox, reporter))
+        lulls = IdleGate(Allocator(node, admissions, sandbox, reporter))
         plugins = Plugins(options.kubelet_dir, lulls)
         node.on_lists, node.on_health = plugins.advertise, reporter.health_changed
         shadow = Shadow(node, admissions, sandbox) if options.shadow else None
@@ -112,8 +113,8 @@ async def serve(options: Options) -> None:
         commands = Commands(view, admissions, reporter, monitor, memory)
         await commands.restore_release()
         if options.listen:
-            routes = web.monitoring(counts.registry, view.not_ready)
-            await cleanup.enter_async_context(web.listening(options.listen, routes))
+            routes = http.monitoring(counts.registry, view.not_ready)
+            await cleanup.enter_async_context(http.listening(options.listen, routes))
         await asyncio.gather(sandbox.load(source.current), admissions.start())
         if isinstance(options.hardware, Snapshot):
             node.observe(options.hardware)

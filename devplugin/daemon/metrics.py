@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from devplugin.daemon.status import Status
 from devplugin.model import NvmlState
-from devplugin.planner import Cause, Outcome
+from devplugin.placement import Cause, Outcome
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 3)
 _DEVICE = ("resource", "device", "name")

@@ -5,8 +5,8 @@ from pathlib import Path
 import msgspec
 
 from devplugin.daemon.status import Status
-from devplugin.host import control
 from devplugin.model import InputError
+from devplugin.system import control
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):

@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Mapping
 
-from devplugin.daemon.admissions import Admissions
-from devplugin.daemon.node import Node
-from devplugin.daemon.sandbox import Sandbox
+from devplugin.frontends.deviceplugin.admissions import Admissions
 from devplugin.model import Grants, PodName
-from devplugin.planner.comparison import Comparison, compare, replay
+from devplugin.node.node import Node
+from devplugin.node.sandbox import Sandbox
+from devplugin.placement.comparison import Comparison, compare, replay
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class Shadow:
     def __init__(self, node: Node, admissions: Admissions, sandbox: Sandbox) -> None:
         self._node, self._admissions, self._sandbox = node, admissions, sandbox
         self._judged: Mapping[_Key, Comparison] = {}
-        self._offers = node.offers
+        self._resources = node.resources
         self._lock = asyncio.Lock()
 
     @property
@@ -34,8 +34,8 @@ class Shadow:
     async def update(self) -> None:
         """A container is judged by what was free when we first saw it, until the offers change."""
         async with self._lock:
-            before = self._judged if self._offers is self._node.offers else {}
-            self._offers, judged = self._node.offers, {}
+            before = self._judged if self._resources is self._node.resources else {}
+            self._resources, judged = self._node.resources, {}
             for pod, containers in self._admissions.listing.items():
                 for name, holds in containers.items():
                     key = pod, name, frozenset(holds.items())
@@ -46,14 +46,14 @@ class Shadow:
             self._judged = judged
 
     async def _judge(self, pod: PodName, container: str, holds: Grants) -> Comparison | None:
-        offers, spec = self._offers, self._admissions.specs.get(pod)
+        resources, spec = self._resources, self._admissions.specs.get(pod)
         if not holds or (spec and spec.finished):
             return None
-        free = {r: self._admissions.holdings.free(each) for r, each in offers.resources.items()}
-        if not (question := replay(offers, holds, free, spec.strategy if spec else None)):
+        free = {r: self._admissions.holdings.free(each) for r, each in resources.placeable.items()}
+        if not (request := replay(resources, holds, free, spec.strategy if spec else None)):
             return None
-        decision = await self._sandbox.decide(question, offers, self._node.strategies)
-        return compare(pod, container, holds, decision, offers)
+        decision = await self._sandbox.decide(request, resources, self._node.strategies)
+        return compare(pod, container, holds, decision, resources)
 
 
 def _log(found: Comparison) -> None:

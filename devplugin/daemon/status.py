@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from devplugin.model import Condition, NvmlState
-from devplugin.offers import Mode
-from devplugin.planner.comparison import Comparison
-from devplugin.planner.explanation import Explanation
+from devplugin.placement.comparison import Comparison
+from devplugin.placement.explanation import Explanation
+from devplugin.resources import Mode
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from devplugin.admission import Holdings
-from devplugin.admission.conflicts import holders
-from devplugin.daemon.config_source import ConfigSource
-from devplugin.daemon.node import Node
 from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.status import DeviceStatus, ResourceStatus, Status
-from devplugin.kubelet import Plugins
-from devplugin.offers import ACCOMPANYING, Offer
+from devplugin.frontends.deviceplugin import Plugins
+from devplugin.node.config_source import ConfigSource
+from devplugin.node.conflicts import holders
+from devplugin.node.holdings import Holdings
+from devplugin.node.node import Node
+from devplugin.resources import ACCOMPANYING, AdvertisedResource
 
 
 @dataclass(frozen=True)
@@ -40,34 +40,36 @@ class View:
             nvml=None if self.node.snapshot.described else self.node.snapshot.nvml,
             resources=list(self._resources(self.plugins.streaming)),
             devices=list(self._devices()),
-            warnings=[*self.node.offers.warnings, *self.more_warnings()],
+            warnings=[*self.node.resources.warnings, *self.more_warnings()],
             shadow=self.shadow.comparisons if self.shadow else None,
         )
 
     def _resources(self, streaming: Mapping[str, bool]) -> Iterator[ResourceStatus]:
-        for name, offer in self.node.offers.advertised.items():
+        for name, advertised in self.node.resources.advertised.items():
             yield ResourceStatus(
                 name=name,
-                mode=offer.mode,
-                strategy=offer.strategy if isinstance(offer, Offer) else None,
+                mode=advertised.mode,
+                strategy=advertised.strategy
+                if isinstance(advertised, AdvertisedResource)
+                else None,
                 watched=streaming.get(name, False),
-                total=len(offer.entries),
-                healthy=sum(entry.healthy for entry in offer.entries.values()),
-                free=len(self.holdings.free(offer)),
+                total=len(advertised.entries),
+                healthy=sum(entry.healthy for entry in advertised.entries.values()),
+                free=len(self.holdings.free(advertised)),
             )
 
     def _devices(self) -> Iterator[DeviceStatus]:
-        offers = self.node.offers
-        members = {name: offer.members for name, offer in offers.advertised.items()}
-        members[ACCOMPANYING] = offers.accompanying
-        claims = holders(self.holdings.claims(), offers.machine)
-        for device in offers.machine.devices.values():
-            condition = offers.conditions.get(device.id)
+        resources = self.node.resources
+        members = {name: advertised.members for name, advertised in resources.advertised.items()}
+        members[ACCOMPANYING] = resources.accompanying
+        claims = holders(self.holdings.claims(), resources.machine)
+        for device in resources.machine.devices.values():
+            condition = resources.conditions.get(device.id)
             yield DeviceStatus(
                 id=device.id,
                 name=device.name,
                 resources=[name for name in members if device in members[name]],
-                left_out=offers.left_out.get(device.id),
+                left_out=resources.left_out.get(device.id),
                 healthy=condition is None or condition.healthy,
                 condition=condition,
                 holders=sorted({str(c.pod) for c in claims.get(device.id, ()) if c.pod}),

@@ -2,6 +2,6 @@
 
 from devplugin.hardware.driver import gpus_on_bus
 from devplugin.hardware.monitor import Monitor, discover
-from devplugin.hardware.settings import Patience, Roots
+from devplugin.hardware.settings import HardwareTimeouts, Roots
 
-__all__ = ["Monitor", "Patience", "Roots", "discover", "gpus_on_bus"]
+__all__ = ["HardwareTimeouts", "Monitor", "Roots", "discover", "gpus_on_bus"]

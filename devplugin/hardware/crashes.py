@@ -3,26 +3,26 @@
 from time import monotonic
 
 from devplugin.hardware.messages import Plan
-from devplugin.hardware.settings import Patience
+from devplugin.hardware.settings import HardwareTimeouts
 
 
 class Crashes:
     """One run of crashes. GPUs go by their index, which holds only while NVML's list does."""
 
-    def __init__(self, patience: Patience) -> None:
-        self._patience = patience
+    def __init__(self, timeouts: HardwareTimeouts) -> None:
+        self._timeouts = timeouts
         self._crashed = False
         self._skipped_until: dict[int, float] = {}
 
     def note(self, culprit: int | None) -> None:
         self._crashed = True
         if culprit is not None:
-            self._skipped_until[culprit] = monotonic() + self._patience.skip_s
+            self._skipped_until[culprit] = monotonic() + self._timeouts.skip_s
 
     def plan(self) -> Plan:
         now = monotonic()
         return Plan(
-            poll_s=self._patience.poll_s,
-            turn_s=self._patience.call_s / 2 if self._crashed else None,
+            poll_s=self._timeouts.poll_s,
+            turn_s=self._timeouts.call_s / 2 if self._crashed else None,
             skip_s={index: end - now for index, end in self._skipped_until.items() if end > now},
         )

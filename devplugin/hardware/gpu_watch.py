@@ -15,9 +15,9 @@ from devplugin.hardware.gpu_roster import GpuRoster, Survey, survey
 from devplugin.hardware.messages import Outdated, Unavailable, XidEvent, encode
 from devplugin.hardware.nvml import Session
 from devplugin.hardware.pci_tree import PciTree
-from devplugin.hardware.settings import Patience, Roots
-from devplugin.hardware.worker import Worker
+from devplugin.hardware.settings import HardwareTimeouts, Roots
 from devplugin.model import NvmlState, Xid
+from devplugin.system.worker import Worker
 
 _MAX_XIDS = 256
 _MAX_CHILDREN = 3  # one that is stuck in the driver cannot be killed, and they must not pile up
@@ -26,9 +26,13 @@ _serials = itertools.count(1)
 
 class GpuWatch:
     def __init__(
-        self, roots: Roots, roster: GpuRoster, patience: Patience, changed: Callable[[], None]
+        self,
+        roots: Roots,
+        roster: GpuRoster,
+        timeouts: HardwareTimeouts,
+        changed: Callable[[], None],
     ) -> None:
-        self._roots, self._patience, self._changed = roots, patience, changed
+        self._roots, self._timeouts, self._changed = roots, timeouts, changed
         self.roster = roster
         self.xids: list[Xid] = []
         self.state: NvmlState | None = None
@@ -41,9 +45,9 @@ class GpuWatch:
         self._children: list[Child] = []
         self._traces: driver.Traces | None = None
         self._driver_changed = False
-        self._retry_s = patience.retry_s
+        self._retry_s = timeouts.retry_s
         self._stall_timer: asyncio.TimerHandle | None = None
-        self._crashes = Crashes(patience)
+        self._crashes = Crashes(timeouts)
         self._failing_since: float | None = -math.inf
         """When NVML first failed to start after it last ran. Never having run, it gets no grace."""
         self._stray_xid: int | None = None
@@ -71,7 +75,7 @@ class GpuWatch:
     def resume(self) -> None:
         if self._released:
             self._released = False
-            self._retry_s = self._patience.retry_s
+            self._retry_s = self._timeouts.retry_s
             self._interrupted.set()
 
     async def _watch_driver(self, worker: Worker) -> None:
@@ -79,12 +83,12 @@ class GpuWatch:
             traces = await worker.call(partial(driver.traces, self._roots))
             if self._traces not in (None, traces):
                 self._driver_changed = True
-                self._retry_s = self._patience.retry_s
+                self._retry_s = self._timeouts.retry_s
             self._traces = traces
             if (nodes := await worker.call(partial(driver.nodes, self._roots))) != self.nodes:
                 self.nodes = nodes
                 self._changed()
-            await asyncio.sleep(self._patience.poll_s)
+            await asyncio.sleep(self._timeouts.poll_s)
 
     async def _supervise(self, worker: Worker) -> None:
         while True:
@@ -92,7 +96,7 @@ class GpuWatch:
             self._driver_changed = False
             self._children = [child for child in self._children if child.alive]
             if self._released or len(self._children) >= _MAX_CHILDREN:
-                await self._pause(self._patience.longest_retry_s)
+                await self._pause(self._timeouts.longest_retry_s)
                 continue
             arguments = str(self._roots.driver), encode(self._crashes.plan()).decode()
             async with (
@@ -107,20 +111,20 @@ class GpuWatch:
 
     def _longest_retry_s(self) -> float:
         idle = self._traces and not self._traces.kernel and not self.roster.gpus
-        return self._patience.idle_retry_s if idle else self._patience.longest_retry_s
+        return self._timeouts.idle_retry_s if idle else self._timeouts.longest_retry_s
 
     async def _pause(self, seconds: float) -> None:
         end = monotonic() + seconds
         while (left := end - monotonic()) > 0 and not self._driver_changed:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(left, self._patience.poll_s)):
+                async with asyncio.timeout(min(left, self._timeouts.poll_s)):
                     await self._interrupted.wait()
                     return
 
     async def _use(self, child: Child, worker: Worker) -> float:
         """Returns when the child is of no more use, with the time to wait for the next."""
-        patience = self._patience
-        session = Session(patience.call_s, patience.call_s if self.state else patience.straggler_s)
+        timeouts = self._timeouts
+        session = Session(timeouts.call_s, timeouts.call_s if self.state else timeouts.straggler_s)
         self._stray_xid = self._applied = None
         pause_s = self._retry_s
         try:
@@ -130,12 +134,12 @@ class GpuWatch:
                 self._crashes.note(session.suspect())
                 self._stall(f"The NVML process {end}")
                 return self._retry_s
-        self._crashes = Crashes(patience)  # a reset or a new driver gives every GPU a new chance
+        self._crashes = Crashes(timeouts)  # a reset or a new driver gives every GPU a new chance
         return pause_s
 
     async def _follow(self, child: Child, session: Session, worker: Worker) -> float:
         while not self._interrupted.is_set():
-            match report := await child.receive(self._patience.poll_s / (1 if self.state else 10)):
+            match report := await child.receive(self._timeouts.poll_s / (1 if self.state else 10)):
                 case Unavailable(reason):
                     return self._failed_start(reason)
                 case Outdated():
@@ -150,7 +154,7 @@ class GpuWatch:
                 self._stall("NVML gives no answer")
             elif session.roll_called():
                 await self._take_in(session, child, worker)
-            if not session.count and session.age_s > self._patience.start_s:
+            if not session.count and session.age_s > self._timeouts.start_s:
                 self._stall("NVML gives no answer")
                 return self._retry_s
             if self._worth_replacing(session):
@@ -161,19 +165,19 @@ class GpuWatch:
         """Returns the time to wait for the next try."""
         if self._failing_since is None:
             self._failing_since = monotonic()
-        if monotonic() - self._failing_since < self._patience.grace_s:
+        if monotonic() - self._failing_since < self._timeouts.grace_s:
             self._stall(reason)
             return self._retry_s
         self.roster.update(Survey(), {}, {})
         self._say(NvmlState.UNAVAILABLE, f"No GPUs were found: {reason}.")
         no_trace = self._traces == driver.Traces() and not self.roster.gpus
-        return self._patience.idle_retry_s if no_trace else self._retry_s
+        return self._timeouts.idle_retry_s if no_trace else self._retry_s
 
     def _overdue(self, session: Session) -> bool:
         if self.state:
             return session.stalled()
         # The first snapshot is waiting. NVML's start has `first_s`, even if that exceeds `call_s`.
-        late = not session.readings and session.age_s > self._patience.first_s
+        late = not session.readings and session.age_s > self._timeouts.first_s
         return late or (session.count > 0 and session.stalled())
 
     def _worth_replacing(self, session: Session) -> bool:
@@ -183,9 +187,9 @@ class GpuWatch:
         if session.count and (session.stalled() or session.all_troubled()):
             return monotonic() - session.useful_at > self._retry_s
         session.useful_at = monotonic()
-        proven_s = self._patience.longest_retry_s + 2 * self._patience.call_s
+        proven_s = self._timeouts.longest_retry_s + 2 * self._timeouts.call_s
         if session.count and session.age_s > proven_s:
-            self._retry_s = self._patience.retry_s
+            self._retry_s = self._timeouts.retry_s
         return False
 
     async def _take_in(self, session: Session, child: Child, worker: Worker) -> None:
@@ -240,10 +244,10 @@ class GpuWatch:
         self._say(NvmlState.STALLED, f"{cause}, so {effect}.")
         if not self._stall_timer:
             loop = asyncio.get_running_loop()
-            self._stall_timer = loop.call_later(self._patience.stall_s, self._give_up)
+            self._stall_timer = loop.call_later(self._timeouts.stall_s, self._give_up)
 
     def _give_up(self) -> None:
-        self.roster.doubt_all(f"NVML has been stalled for over {self._patience.stall_s:g} s")
+        self.roster.doubt_all(f"NVML has been stalled for over {self._timeouts.stall_s:g} s")
         self._changed()
 
     def _say(self, state: NvmlState, *warnings: str) -> None:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from devplugin.hardware.gpu_roster import GpuRoster
 from devplugin.hardware.gpu_watch import GpuWatch
 from devplugin.hardware.nic_watch import NicWatch
-from devplugin.hardware.settings import Patience, Roots
+from devplugin.hardware.settings import HardwareTimeouts, Roots
 from devplugin.model import Absence, Machine, NvmlState, Snapshot, Vitals
 
-_USUAL_PATIENCE = Patience()
+_DEFAULT_TIMEOUTS = HardwareTimeouts()
 
 
 class Monitor:
@@ -20,15 +20,15 @@ class Monitor:
         self,
         roots: Roots,
         known: Machine | None = None,
-        patience: Patience = _USUAL_PATIENCE,
+        timeouts: HardwareTimeouts = _DEFAULT_TIMEOUTS,
         vitals: Mapping[str, Vitals] = {},
     ) -> None:
-        self._patience = patience
+        self._timeouts = timeouts
         self._changed = asyncio.Event()
         self._machine = known or Machine.build()
         self._built_from: object = None
-        self._gpus = GpuWatch(roots, GpuRoster(self._machine, vitals), patience, self._changed.set)
-        self._nics = NicWatch(roots, self._machine, patience, self._changed.set)
+        self._gpus = GpuWatch(roots, GpuRoster(self._machine, vitals), timeouts, self._changed.set)
+        self._nics = NicWatch(roots, self._machine, timeouts, self._changed.set)
 
     async def run(self, publish: Callable[[Snapshot], None]) -> None:
         """Publishes each change until cancelled. Hardware trouble is news, never an exception."""
@@ -43,7 +43,7 @@ class Monitor:
                     continue
                 if (snapshot := self._snapshot(self._gpus.state)) != last:
                     publish(last := snapshot)
-                    await asyncio.sleep(self._patience.settle_s)
+                    await asyncio.sleep(self._timeouts.settle_s)
 
     async def release(self) -> None:
         """Returns once no process of ours holds NVML: never, if one is stuck in the driver."""
@@ -96,12 +96,12 @@ class Monitor:
         )
 
 
-async def discover(roots: Roots, patience: Patience = _USUAL_PATIENCE) -> Snapshot:
+async def discover(roots: Roots, timeouts: HardwareTimeouts = _DEFAULT_TIMEOUTS) -> Snapshot:
     """One snapshot. No second one will correct it, so it waits longer than a monitor's first."""
-    unhurried = replace(patience, first_s=patience.start_s, straggler_s=patience.call_s)
+    unhurried = replace(timeouts, first_s=timeouts.start_s, straggler_s=timeouts.call_s)
     snapshots = asyncio.Queue[Snapshot]()
     async with asyncio.TaskGroup() as tasks:
-        monitor = tasks.create_task(Monitor(roots, patience=unhurried).run(snapshots.put_nowait))
+        monitor = tasks.create_task(Monitor(roots, timeouts=unhurried).run(snapshots.put_nowait))
         first = await snapshots.get()
         monitor.cancel()
     return first

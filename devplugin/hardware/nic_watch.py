@@ -10,16 +10,16 @@ from devplugin.hardware import rdma, verbs
 from devplugin.hardware.messages import Unavailable, VerbsDevices
 from devplugin.hardware.nic_roster import NicRoster
 from devplugin.hardware.nic_scan import Scan, Scanner
-from devplugin.hardware.settings import Patience, Roots
-from devplugin.hardware.worker import Worker
+from devplugin.hardware.settings import HardwareTimeouts, Roots
 from devplugin.model import Machine
+from devplugin.system.worker import Worker
 
 
 class NicWatch:
     def __init__(
-        self, roots: Roots, known: Machine, patience: Patience, changed: Callable[[], None]
+        self, roots: Roots, known: Machine, timeouts: HardwareTimeouts, changed: Callable[[], None]
     ) -> None:
-        self._roots, self._patience, self._changed = roots, patience, changed
+        self._roots, self._timeouts, self._changed = roots, timeouts, changed
         self.roster = NicRoster(known.nics)
         self.ready = False
         self.rdma_cm = False
@@ -29,10 +29,10 @@ class NicWatch:
         self._opinion: asyncio.Task[VerbsDevices | Unavailable] | None = None
 
     async def run(self) -> None:
-        patience = self._patience
-        scanner = Scanner(self._roots, patience.settle_s)
+        timeouts = self._timeouts
+        scanner = Scanner(self._roots, timeouts.settle_s)
         use_verbs = verbs.usable(self._roots.dev)
-        first_by = monotonic() + patience.first_s
+        first_by = monotonic() + timeouts.first_s
         with Worker("nic-scan") as worker:
             async with asyncio.TaskGroup() as tasks:
                 while True:
@@ -43,11 +43,11 @@ class NicWatch:
                     if self._opinion and not self.ready:
                         await asyncio.wait([self._opinion], timeout=first_by - monotonic())
                     self._take_in(scan)
-                    await asyncio.sleep(patience.scan_s)
+                    await asyncio.sleep(timeouts.scan_s)
 
     async def _outwait(self, scan: asyncio.Future[Scan]) -> Scan:
         """Starts no second read beside a stuck one: it would stick too, and cost a thread."""
-        limit_s = self._patience.call_s if self.ready else self._patience.first_s
+        limit_s = self._timeouts.call_s if self.ready else self._timeouts.first_s
         await asyncio.wait([scan], timeout=limit_s)
         if not scan.done():
             self.rdma_cm = rdma.node_exists(self._roots.dev, "rdma_cm")
@@ -61,7 +61,7 @@ class NicWatch:
         devices = {(nic.name, nic.uverbs) for nic in scan.live}
         if devices != self._asked and (not self._opinion or self._opinion.done()):
             self._asked = devices
-            self._opinion = tasks.create_task(verbs.ask(self._patience)) if devices else None
+            self._opinion = tasks.create_task(verbs.ask(self._timeouts)) if devices else None
 
     def _take_in(self, scan: Scan) -> None:
         opinion = self._opinion.result() if self._opinion and self._opinion.done() else None

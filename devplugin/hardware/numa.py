@@ -5,7 +5,7 @@ from pathlib import Path
 
 from devplugin.hardware import sysfs
 from devplugin.model import InputError
-from devplugin.publication.records import NumaNode
+from devplugin.model.numa import NumaNode
 
 _MAX_CPUS = 1 << 16
 

@@ -14,7 +14,7 @@ class Roots:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Patience:
+class HardwareTimeouts:
     poll_s: float = 1
     """Between two polls of a GPU. Keep it well under half of `call_s`."""
     scan_s: float = 0.5

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from devplugin.hardware.child import Child, ChildGone
 from devplugin.hardware.messages import ScanVerbs, Unavailable, VerbsDevices
-from devplugin.hardware.settings import Patience
+from devplugin.hardware.settings import HardwareTimeouts
 from devplugin.model import Nic
 
 
@@ -15,16 +15,16 @@ def usable(dev: Path) -> bool:
     return dev == Path("/dev") and importlib.util.find_spec("pyverbs") is not None
 
 
-async def ask(patience: Patience) -> VerbsDevices | Unavailable:
+async def ask(timeouts: HardwareTimeouts) -> VerbsDevices | Unavailable:
     async with Child("devplugin.hardware.verbs_child") as child:
         child.send(ScanVerbs())
         try:
-            report = await child.receive(patience.start_s)
+            report = await child.receive(timeouts.start_s)
         except ChildGone as end:
             return Unavailable(f"the verbs process {end}")
     if isinstance(report, VerbsDevices | Unavailable):
         return report
-    return Unavailable(f"the verbs process gave no answer in {patience.start_s:g} s")
+    return Unavailable(f"the verbs process gave no answer in {timeouts.start_s:g} s")
 
 
 def merge(nics: list[Nic], seen: VerbsDevices, warnings: list[str]) -> list[Nic]:

@@ -1,14 +1,21 @@
 """Frozen values that every other package shares."""
 
-from devplugin.model.condition import Condition
 from devplugin.model.devices import Device, DmaFunction, Gpu, LinkLayer, MigInstance, Nic, Port
 from devplugin.model.errors import InputError
 from devplugin.model.machine import AffinityLevel, Machine
+from devplugin.model.numa import TopologyManager
 from devplugin.model.pci import Distance
-from devplugin.model.pods import Container, Grants, Listing, PodName, PodSpec, Role
+from devplugin.model.pods import Container, ContainerSpec, Grants, Listing, PodName, PodSpec, Role
 from devplugin.model.request import Candidate, Demand, NoFit, Placement, Request
-from devplugin.model.snapshot import Absence, NvmlState, RecoveryAction, Snapshot, Vitals, Xid
-from devplugin.model.topology_manager import TopologyManager
+from devplugin.model.snapshot import (
+    Absence,
+    Condition,
+    NvmlState,
+    RecoveryAction,
+    Snapshot,
+    Vitals,
+    Xid,
+)
 
 __all__ = [
     "Absence",
@@ -16,6 +23,7 @@ __all__ = [
     "Candidate",
     "Condition",
     "Container",
+    "ContainerSpec",
     "Demand",
     "Device",
     "Distance",

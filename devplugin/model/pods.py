@@ -1,6 +1,9 @@
-"""What the kubelet and the API server say about pods."""
+"""Pods and their containers, as the kubelet and the API server describe them."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -28,7 +31,7 @@ class Role(Enum):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Container:
+class ContainerSpec:
     name: str
     role: Role = Role.APP
     wants: Mapping[str, int]
@@ -41,7 +44,7 @@ class Container:
 class PodSpec:
     name: PodName
     uid: str
-    containers: tuple[Container, ...]
+    containers: tuple[ContainerSpec, ...]
     """In the order of admission: `initContainers`, then `containers`."""
     awaiting_admission: bool = True
     """Pending, with no `startTime`."""
@@ -55,3 +58,67 @@ class PodSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "wants_devices", any(c.wants for c in self.containers))
+
+
+Specs = Mapping[PodName, PodSpec]
+"""This node's pods, as the API server has them."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Container:
+    wants: Mapping[str, int]
+    holds: Grants = field(default_factory=dict)
+    reusable: Grants = field(default_factory=dict)
+    """Left by init containers. The kubelet hands these out first."""
+    siblings: Grants = field(default_factory=dict)
+    """Held by the pod's sidecars and other app containers."""
+    pod_wants: Mapping[str, int] = field(default_factory=dict)
+    """All that the pod will hold once it is admitted."""
+    pod: PodName | None = None
+    pod_spec: PodSpec | None = None
+    """Without one, `wants` is a guess."""
+    spec: ContainerSpec | None = None
+    presumed: bool = False
+    """The kubelet's list has not confirmed that `spec` is this pod's."""
+
+    @classmethod
+    def of(cls, spec: PodSpec, container: ContainerSpec, held: Mapping[str, Grants]) -> Container:
+        """`held` is what each of the pod's containers has been given so far, by name."""
+        others = [c for c in spec.containers if c is not container and c.name in held]
+        kept = merged(held[c.name] for c in others if c.role is not Role.INIT)
+        passed_on = merged(held[c.name] for c in others if c.role is Role.INIT)
+        return cls(
+            wants=container.wants,
+            holds=held.get(container.name, {}),
+            reusable={r: ids - kept.get(r, frozenset()) for r, ids in passed_on.items()},
+            siblings=kept,
+            pod_wants=peak(spec),
+            pod=spec.name,
+            pod_spec=spec,
+            spec=container,
+        )
+
+    def __str__(self) -> str:
+        if self.pod is None:
+            return "an unknown pod"
+        return f"{self.pod}/{self.spec.name}" if self.spec else str(self.pod)
+
+
+def merged(grants: Iterable[Grants]) -> dict[str, frozenset[str]]:
+    union: dict[str, frozenset[str]] = {}
+    for each in grants:
+        for resource, ids in each.items():
+            union[resource] = ids.union(union.get(resource, ()))
+    return union
+
+
+def peak(spec: PodSpec) -> Mapping[str, int]:
+    if len(spec.containers) == 1:
+        return spec.containers[0].wants
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in spec.containers:
+        peak |= running + Counter(container.wants)
+        if container.role is not Role.INIT:
+            running.update(container.wants)
+    return dict(peak)

@@ -1,4 +1,4 @@
-"""What the hardware says at one moment. These are readings; `health` judges them."""
+"""What the hardware says at one moment, and the verdict that `health` gives on a device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -79,3 +79,17 @@ class Snapshot:
     absent: Mapping[str, Absence] = field(default_factory=dict)
     """Devices that were here before, by ID."""
     nvml: NvmlState = NvmlState.UNAVAILABLE
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Condition:
+    """Something that is wrong with a device. A device with nothing wrong has no condition."""
+
+    healthy: bool
+    """True if it is only degraded, and is still given to pods."""
+    reason: str
+    """One of a few stable words, fit for a metric label: `xid`, `link_down`."""
+    detail: str
+    """For people: what was seen, and what will bring it back."""
+    since: float
+    """Unix time."""

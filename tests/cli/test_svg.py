@@ -9,8 +9,8 @@ from devplugin.cli import main
 from devplugin.cli.inputs import described
 from devplugin.cli.render.layout import layout
 from devplugin.cli.render.picture import picture
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Distance, Gpu, Machine, Nic, Port
+from devplugin.topology.builtin import MACHINES
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from devplugin.cli import main
-from devplugin.formats import topo_json
-from devplugin.formats.builtin import MACHINES
+from devplugin.topology import topo_json
+from devplugin.topology.builtin import MACHINES
 from tests.support.machines import with_vfs
 
 PASTE = """\

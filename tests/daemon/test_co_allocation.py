@@ -4,7 +4,7 @@ import math
 import pytest
 
 from devplugin.model import PodName, Role
-from devplugin.simulator import Rejected
+from devplugin.tools.simulator import Rejected
 from tests.support.daemon import bench, ids, node
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Machine, PodName, Port
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import bench
 from tests.support.node import BRISK, GPU_IS_LOST, HANG, StandInNode
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
@@ -24,17 +24,17 @@ def host(tmp_path):
 
 
 @contextlib.asynccontextmanager
-async def started(n, host, patience=BRISK):
+async def started(n, host, timeouts=BRISK):
     """The plugin, on a kubelet that has forgotten any earlier lists."""
     await n.kubelet.restart()
-    async with n.serving(host.roots, patience=patience):
+    async with n.serving(host.roots, timeouts=timeouts):
         await n.offered()
         yield n
 
 
 @contextlib.asynccontextmanager
-async def plugin_on(host, config=QUICK, patience=BRISK):
-    async with bench(host.machine, config) as n, started(n, host, patience):
+async def plugin_on(host, config=QUICK, timeouts=BRISK):
+    async with bench(host.machine, config) as n, started(n, host, timeouts):
         yield n
 
 
@@ -63,7 +63,7 @@ async def until_status(n, name, condition):
 @pytest.mark.parametrize("how", [GPU_IS_LOST, HANG])
 @in_loop
 async def test_one_dead_gpu_costs_that_gpu_alone(host, how):
-    async with plugin_on(host, patience=replace(BRISK, call_s=1)) as n:
+    async with plugin_on(host, timeouts=replace(BRISK, call_s=1)) as n:
         host.fail(3, how)
         await until_sick(n, GPU, ["GPU3"])
         for size in range(1, 8):
@@ -86,7 +86,7 @@ async def test_a_bad_handle_at_start_up_leaves_the_other_gpus(host):
 @in_loop
 async def test_a_driver_that_loads_late_needs_no_restart(host):
     host.list_gpus([])
-    async with bench(HGX) as n, n.serving(host.roots, patience=BRISK):
+    async with bench(HGX) as n, n.serving(host.roots, timeouts=BRISK):
         await n.kubelet.wait_for(NIC)
         host.list_gpus(range(8))
         await n.kubelet.wait_for(GPU, lambda gpus: len(gpus) == 8)

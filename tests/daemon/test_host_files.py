@@ -2,8 +2,8 @@
 
 import json
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Snapshot
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import bench
 from tests.support.plugin import GPU, NIC, eventually, in_loop
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Snapshot
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import any_node, bench
 from tests.support.machines import by_name, with_vfs
 from tests.support.plugin import GPU, NIC, entries, eventually, in_loop, plugin

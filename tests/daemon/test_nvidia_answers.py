@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from devplugin.formats.builtin import MACHINES
-from devplugin.kubelet import deviceplugin_pb2 as pb
+from devplugin.frontends.deviceplugin import deviceplugin_pb2 as pb
 from devplugin.model import Machine, Snapshot
-from devplugin.simulator import PluginFault
+from devplugin.tools.simulator import PluginFault
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import bench
 from tests.support.plugin import in_loop
 

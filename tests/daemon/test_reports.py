@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from devplugin.cli import main
 from devplugin.daemon import logs
-from devplugin.handover import nccl
+from devplugin.edits import nccl
 from tests.support.daemon import bench, node
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 

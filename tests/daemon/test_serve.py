@@ -1,8 +1,8 @@
 import pytest
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Machine
-from devplugin.simulator import PluginFault
+from devplugin.tools.simulator import PluginFault
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import bench, node
 from tests.support.node import StandInNode
 from tests.support.plugin import GPU, NIC, container, in_loop, pod

@@ -2,9 +2,9 @@
 
 import pytest
 
-from devplugin.formats.builtin import MACHINES
-from devplugin.model import Container, Role
-from devplugin.simulator import PluginFault
+from devplugin.model import ContainerSpec, Role
+from devplugin.tools.simulator import PluginFault
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import any_node
 from tests.support.machines import by_name, with_mig
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
@@ -86,8 +86,8 @@ async def test_memory_goes_to_the_tightest_fit_and_the_container_is_told_its_sha
 async def test_an_init_container_takes_memory_where_the_app_will_fit():
     async with any_node({"gpus": {"memory": {"devices": ["GPU6", "GPU7"]}}}) as n:
         await n.allocate({MEMORY: 70})
-        init = Container(name="init", role=Role.INIT, wants={MEMORY: 5})
-        got = await n.kubelet.admit(pod("p", init, Container(name="app", wants={MEMORY: 40})))
+        init = ContainerSpec(name="init", role=Role.INIT, wants={MEMORY: 5})
+        got = await n.kubelet.admit(pod("p", init, ContainerSpec(name="app", wants={MEMORY: 40})))
         assert [each.env["NVIDIA_VISIBLE_DEVICES"] for each in got.values()] == ["GPU7", "GPU7"]
 
 
@@ -99,7 +99,7 @@ async def test_a_containers_memory_leaves_room_for_the_rest_of_its_pod(taken, fi
     async with any_node({"gpus": {"memory": {"devices": ["GPU6", "GPU7"]}}}) as n:
         await n.allocate({MEMORY: taken})
         containers = (
-            Container(name=f"c{i}", role=Role.APP if i else first, wants={MEMORY: size})
+            ContainerSpec(name=f"c{i}", role=Role.APP if i else first, wants={MEMORY: size})
             for i, size in enumerate(sizes)
         )
         got = await n.kubelet.admit(pod("p", *containers))
@@ -115,7 +115,9 @@ async def test_a_pod_that_fits_exactly_is_admitted():
     async with any_node({"gpus": {"memory": {"devices": "*"}}}) as n:
         await n.kubelet.wait_for(MEMORY)
         sizes = [10] * 8 + [70] * 8
-        containers = (Container(name=f"c{i}", wants={MEMORY: size}) for i, size in enumerate(sizes))
+        containers = (
+            ContainerSpec(name=f"c{i}", wants={MEMORY: size}) for i, size in enumerate(sizes)
+        )
         await n.kubelet.admit(pod("p", *containers))
         assert n.kubelet.free(MEMORY) == []
 
@@ -132,7 +134,7 @@ async def test_packed_replicas_are_packed_within_a_pod_too():
 async def test_a_presumed_spec_never_leaves_a_container_without_its_list_of_gpus():
     async with any_node({"gpus": {"memory": {"devices": "GPU7"}}}) as n:
         await n.kubelet.wait_for(GPU)
-        n.api.put(pod("waiting", Container(name="main", wants={GPU: 1, MEMORY: 1})))
+        n.api.put(pod("waiting", ContainerSpec(name="main", wants={GPU: 1, MEMORY: 1})))
         await n.allocate({NIC: 1})  # by now the watch has the waiting pod
         n.kubelet.list_gone = True
         answer = await n.kubelet.registry.clients[GPU].allocate(["GPU0"])

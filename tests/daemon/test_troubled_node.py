@@ -39,7 +39,7 @@ async def nvml(n):
 
 @in_loop
 async def test_a_stall_past_its_limit_takes_every_gpu_out(host):
-    async with plugin_on(host, patience=replace(BRISK, stall_s=0.1)) as n:
+    async with plugin_on(host, timeouts=replace(BRISK, stall_s=0.1)) as n:
         host.fail("nvml", CRASH)
         await until_sick(n, GPU, ALL)
         assert await reason(n, "GPU0") == "unresponsive"
@@ -64,7 +64,7 @@ async def test_polled_faults_outlive_a_restart_until_nvml_answers(host):
 
 @in_loop
 async def test_a_gpu_that_crashes_nvml_costs_that_gpu_alone(host):
-    async with plugin_on(host, patience=replace(BRISK, skip_s=2)) as n:
+    async with plugin_on(host, timeouts=replace(BRISK, skip_s=2)) as n:
         host.fail(3, CRASH)
         host.set_ecc(5, 1)
         await until_sick(n, GPU, ["GPU3", "GPU5"])
@@ -99,7 +99,7 @@ async def test_a_cordon_by_name_stays_with_its_gpu_when_indexes_shift(host):
 @in_loop
 async def test_rails_wait_for_the_gpus_on_the_bus(host, caplog):
     host.fail("nvml", HANG)
-    async with bench(HGX, RAILS) as n, n.serving(host.roots, patience=replace(BRISK, first_s=0.1)):
+    async with bench(HGX, RAILS) as n, n.serving(host.roots, timeouts=replace(BRISK, first_s=0.1)):
         await eventually(lambda: "no rails are offered" in caplog.text)
         assert "so no GPU is known yet" in caplog.text
         host.fail("nvml", None)
@@ -109,7 +109,7 @@ async def test_rails_wait_for_the_gpus_on_the_bus(host, caplog):
 @in_loop
 async def test_a_node_without_gpus_offers_its_nics_despite_rails(tmp_path):
     host = StandInNode(tmp_path, Machine.build(nics=HGX.nics))
-    async with bench(host.machine, RAILS) as n, n.serving(host.roots, patience=BRISK):
+    async with bench(host.machine, RAILS) as n, n.serving(host.roots, timeouts=BRISK):
         assert len(await n.kubelet.wait_for(NIC)) == 10
 
 

@@ -3,9 +3,8 @@
 import pytest
 import yaml
 
-from devplugin import report
 from devplugin.cli import doctor, scheduler, serve
-from devplugin.publication import labels
+from devplugin.publish import labels, report
 from tests.deploy.rendered import OPERATOR, ROOT, env, helm, host_paths, pod, render
 
 ON = {"enabled": True}

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from devplugin.config import Config, loads
-from devplugin.formats.builtin import MACHINES
 from devplugin.strategy.registry import Strategies
+from devplugin.topology.builtin import MACHINES
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 OBJECTS = {o["kind"]: o for o in yaml.safe_load_all((DEPLOY / "devplugin.yaml").read_text())}

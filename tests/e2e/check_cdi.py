@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import yaml
 
-from devplugin.formats.builtin import MACHINES
+from devplugin.topology.builtin import MACHINES
 from tests.e2e.cluster import until
 from tests.e2e.gpu_operator import CDI, TOOLKIT, GpuOperator
 from tests.e2e.grading import Free

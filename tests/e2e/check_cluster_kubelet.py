@@ -9,8 +9,8 @@ from collections import Counter
 import msgspec
 import pytest
 
-from devplugin.admission.subject import peak
-from devplugin.cluster.manifests import Pod
+from devplugin.kube.manifests import Pod
+from devplugin.model.pods import peak
 from tests.e2e.cluster import until
 from tests.e2e.lab import api_client
 from tests.e2e.pods import GPU, NIC, container, init, sidecar

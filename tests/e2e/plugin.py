@@ -8,7 +8,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from devplugin.daemon.status import Status
-from devplugin.formats.builtin import MACHINES
+from devplugin.topology.builtin import MACHINES
 from tests.e2e.cluster import condition, until
 from tests.e2e.pods import GPU, NIC
 

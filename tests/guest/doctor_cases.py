@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from devplugin.config import Config
-from devplugin.doctor import Options, examine
 from devplugin.hardware import verbs
+from devplugin.tools.doctor import Options, examine
 
 
 def ip(*words):

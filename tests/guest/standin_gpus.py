@@ -4,8 +4,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Machine
+from devplugin.topology.builtin import MACHINES
 from tests.support.cuda import StandInCuda
 from tests.support.node import StandInNode
 

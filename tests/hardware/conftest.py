@@ -11,8 +11,8 @@ from tests.support.node import BRISK
 class Watched:
     """The loop runs only while a test waits."""
 
-    def __init__(self, node, known, patience):
-        self.monitor = Monitor(node.roots, known, replace(BRISK, **patience))
+    def __init__(self, node, known, timeouts):
+        self.monitor = Monitor(node.roots, known, replace(BRISK, **timeouts))
         self.seen = []
         self._runner = asyncio.Runner()
         self._task = self._runner.get_loop().create_task(self.monitor.run(self.seen.append))
@@ -38,8 +38,8 @@ class Watched:
 @pytest.fixture
 def watch():
     with contextlib.ExitStack() as stack:
-        yield lambda node, known=None, **patience: stack.enter_context(
-            contextlib.closing(Watched(node, known, patience))
+        yield lambda node, known=None, **timeouts: stack.enter_context(
+            contextlib.closing(Watched(node, known, timeouts))
         )
 
 

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import pytest
 
-from devplugin.formats.builtin import MACHINES
-from devplugin.hardware import Patience, Roots, discover
+from devplugin.hardware import HardwareTimeouts, Roots, discover
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Machine
+from devplugin.topology.builtin import MACHINES
 from tests.support import node as standin
 from tests.support.node import StandInNode
 
 
-def found(node, **patience):
-    return asyncio.run(discover(node.roots, Patience(**patience)))
+def found(node, **timeouts):
+    return asyncio.run(discover(node.roots, HardwareTimeouts(**timeouts)))
 
 
 def links(machine, without=()):
@@ -170,13 +170,13 @@ def test_only_numa_nodes_with_cpus_are_reported(node):
 
 PARENT = """
 import asyncio, pathlib, sys
-from devplugin.hardware import Monitor, Patience, Roots
+from devplugin.hardware import Monitor, Roots, HardwareTimeouts
 
 def publish(snapshot):
     print(sorted({"pynvml", "pyverbs"} & set(sys.modules)), flush=True)
 
 roots = Roots(**dict.fromkeys(("sysfs", "dev", "driver"), pathlib.Path(sys.argv[1])))
-asyncio.run(Monitor(roots, patience=Patience(straggler_s=0)).run(publish))
+asyncio.run(Monitor(roots, timeouts=HardwareTimeouts(straggler_s=0)).run(publish))
 """
 
 

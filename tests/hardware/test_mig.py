@@ -3,9 +3,9 @@
 import pytest
 
 from devplugin.config import Health
-from devplugin.formats.builtin import MACHINES
 from devplugin.hardware.nvml_mig import capabilities, nominal_gb
 from devplugin.health import Tracker
+from devplugin.topology.builtin import MACHINES
 from tests.support import node as standin
 from tests.support.machines import with_mig
 from tests.support.node import StandInNode

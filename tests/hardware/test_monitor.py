@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.hardware import verbs, vpd
 from devplugin.hardware.messages import Unavailable
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
 from devplugin.model.snapshot import IMEX_CHANNEL
+from devplugin.topology.builtin import MACHINES
 from tests.support import node as standin
 from tests.support.node import HANG, StandInNode
 
@@ -265,7 +265,7 @@ def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads
 ):
     slow = []
 
-    async def ask(patience):
+    async def ask(timeouts):
         slow.append("verbs")
         return Unavailable("not here")
 

@@ -2,10 +2,10 @@ import json
 import random
 from dataclasses import replace
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import AffinityLevel, Gpu, Machine, NoFit
 from devplugin.strategy.binders.affinity import Affinity
 from devplugin.strategy.pipeline import bind
+from devplugin.topology.builtin import MACHINES
 from tests.strategy.test_topology import every_set
 from tests.support.machines import by_name, granted, random_machine, random_request, request
 

@@ -1,9 +1,9 @@
 import random
 
-from devplugin.formats.builtin import MACHINES
 from devplugin.model.quality import Quality
 from devplugin.strategy.binders.spread import Spread
 from devplugin.strategy.pipeline import bind
+from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name, granted, random_machine, request
 
 DGX_1 = by_name(MACHINES["dgx-1"]())

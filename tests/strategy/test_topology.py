@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from devplugin.config import Config
-from devplugin.formats.builtin import MACHINES
 from devplugin.model import Candidate, Demand, Distance, Gpu, Machine, Nic, Request
 from devplugin.model.quality import Quality, leftovers
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import bind, prepare
 from devplugin.strategy.registry import Strategies
 from devplugin.strategy.search import budget
+from devplugin.topology.builtin import MACHINES
 from tests.support.machines import (
     GPU,
     NIC,

@@ -11,14 +11,14 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 
-from devplugin import report
-from devplugin.admission.ledger import Claim
 from devplugin.config import loads
-from devplugin.formats.builtin import MACHINES
-from devplugin.kubelet.changes import Changes
 from devplugin.model import Condition, Snapshot, TopologyManager
-from devplugin.offers import offer
+from devplugin.node.ledger import Claim
+from devplugin.publish import report
+from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
+from devplugin.system.changes import Changes
+from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
 from tests.support.plugin import GPU, NIC, pod, short_folder
 
@@ -30,7 +30,7 @@ _SICK = Condition(healthy=False, reason="xid", detail="", since=0)
 @cache
 def _plugin(machine, config, sick):
     snapshot, config = Snapshot(machine=by_name(MACHINES[machine]())), loads(config, "config")
-    return offer(snapshot, config, dict.fromkeys(sick, _SICK)), config, Strategies(config)
+    return build_resources(snapshot, config, dict.fromkeys(sick, _SICK)), config, Strategies(config)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Plugin:
         taken = {(r, i) for grants in self.held.values() for r in grants for i in grants[r]}
         return {
             r: frozenset(i for i, e in each.entries.items() if e.healthy and (r, i) not in taken)
-            for r, each in self.parts[0].resources.items()
+            for r, each in self.parts[0].placeable.items()
         }
 
     def report(self):

@@ -14,11 +14,11 @@ from click.testing import CliRunner
 
 from devplugin.cli import main
 from devplugin.daemon.main import Options, serve
-from devplugin.formats.builtin import MACHINES
-from devplugin.host.files import write_atomically
-from devplugin.model import Container, Machine, PodName, Snapshot
+from devplugin.model import ContainerSpec, Machine, PodName, Snapshot
 from devplugin.model.quality import Quality
-from devplugin.simulator import ApiServer, Kubelet
+from devplugin.system.files import write_atomically
+from devplugin.tools.simulator import ApiServer, Kubelet
+from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
 from tests.support.plugin import GPU, NIC, container, pod, running, short_folder
 
@@ -49,7 +49,7 @@ class Bench:
         """What a pod of one container receives, for any resources."""
         for resource in wants:
             await self.kubelet.wait_for(resource)
-        spec = pod(name or f"pod-{next(self.numbers)}", Container(name="main", wants=wants))
+        spec = pod(name or f"pod-{next(self.numbers)}", ContainerSpec(name="main", wants=wants))
         return (await self.kubelet.admit(spec, order))["main"]
 
     async def delete(self, name):

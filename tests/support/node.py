@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from devplugin.hardware import Patience, Roots
+from devplugin.hardware import HardwareTimeouts, Roots
 from devplugin.model import LinkLayer, RecoveryAction
 from tests.support import mig_state
 
@@ -21,7 +21,7 @@ HANG, CRASH = "hang", "crash"
 DOUBLE_BIT_ECC_EVENT, XID_EVENT = 2, 8
 
 # Looks often and retries soon, but a busy test machine does not pass for a hang.
-BRISK = Patience(
+BRISK = HardwareTimeouts(
     poll_s=0.05, scan_s=0.02, first_s=30, straggler_s=30, retry_s=0.02, longest_retry_s=0.2
 )
 

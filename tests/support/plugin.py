@@ -7,12 +7,12 @@ import random
 import tempfile
 from pathlib import Path
 
-from devplugin.cluster import Pods, connect
-from devplugin.handover import DeviceNode, Handover
-from devplugin.kubelet import Plugins, Refused
-from devplugin.model import Container, PodName, PodSpec, Role
-from devplugin.offers import Entry
-from devplugin.simulator import Kubelet
+from devplugin.edits import ContainerEdits, DeviceNode
+from devplugin.frontends.deviceplugin import Plugins, Refused
+from devplugin.kube import Pods, connect
+from devplugin.model import ContainerSpec, PodName, PodSpec, Role
+from devplugin.resources import AdvertisedDevice
+from devplugin.tools.simulator import Kubelet
 
 GPU, NIC = "nvidia.com/gpu", "rdma/hca"
 
@@ -53,14 +53,16 @@ def short_folder():
 
 def entries(*ids, healthy=True, numa_node=None):
     return [
-        Entry(id=id_, candidate_id=id_, device=None, healthy=healthy, numa_node=numa_node)
+        AdvertisedDevice(
+            id=id_, candidate_id=id_, device=None, healthy=healthy, numa_node=numa_node
+        )
         for id_ in ids
     ]
 
 
 def container(name="main", role=Role.APP, gpus=0, nics=0):
     wants = {resource: n for resource, n in {GPU: gpus, NIC: nics}.items() if n}
-    return Container(name=name, role=role, wants=wants)
+    return ContainerSpec(name=name, role=role, wants=wants)
 
 
 def pod(name, *containers, uid=None, **fields):
@@ -84,7 +86,7 @@ class LowestFirst:
     async def allocate(self, resource, ids):
         self.calls.append(("allocate", resource, sorted(ids)))
         nodes = (DeviceNode(container_path=f"/dev/{i}", host_path=f"/host/{i}") for i in ids)
-        return Handover(env={resource: ",".join(ids)}, device_nodes=tuple(nodes))
+        return ContainerEdits(env={resource: ",".join(ids)}, device_nodes=tuple(nodes))
 
 
 @contextlib.asynccontextmanager

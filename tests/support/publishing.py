@@ -6,8 +6,9 @@ import json
 
 import pytest
 
-from devplugin.cluster.writes import NODES
-from devplugin.daemon.publishing import Publish, lulls, publisher, wiring
+from devplugin.kube.writes import NODES
+from devplugin.node import idle_gate as lulls
+from devplugin.publish import Publish, publisher, wiring
 from tests.support.daemon import bench
 from tests.support.plugin import eventually
 
@@ -51,7 +52,7 @@ async def warnings(n):
 
 async def rounds(count=10):
     """Waits until the publishers have had this many more chances to write."""
-    left, wait = count, lulls.Lulls.wait
+    left, wait = count, lulls.IdleGate.wait
 
     async def counted(self):
         nonlocal left
@@ -59,7 +60,7 @@ async def rounds(count=10):
         left -= 1
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lulls.Lulls, "wait", counted)
+        patch.setattr(lulls.IdleGate, "wait", counted)
         await eventually(lambda: left <= 0)
     await asyncio.sleep(0)
 

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from devplugin.cli.render.lines import counted, hanging
-from devplugin.doctor.findings import Finding, Status
-from devplugin.doctor.report import PortReport, Report
+from devplugin.tools.doctor.findings import Finding, Status
+from devplugin.tools.doctor.report import PortReport, Report
 
 _MARKS = {
     Status.PASS: ("ok", "green"),

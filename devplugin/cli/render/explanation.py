@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from devplugin.cli.render.lines import hanging
-from devplugin.planner.explanation import Explanation
+from devplugin.placement.explanation import Explanation
 
 _CRITERIA = {
     "nvlink_pairs": "GPU pairs with NVLink",

@@ -8,8 +8,8 @@ from rich.text import Text
 from rich.tree import Tree
 
 from devplugin.cli.render.lines import counted
+from devplugin.extender.survey import Answer, NodeSummary, Survey
 from devplugin.model.errors import printable
-from devplugin.scheduler.survey import Answer, NodeSummary, Survey
 
 
 def show(survey: Survey) -> None:

@@ -1,7 +1,7 @@
 """One result of `devplugin probe` in words."""
 
 from devplugin.model.errors import printable
-from devplugin.probe.results import Result
+from devplugin.tools.probe.results import Result
 
 
 def gbps(value: float) -> str:

@@ -9,7 +9,7 @@ from rich.text import Text
 from devplugin.cli.render.lines import hanging
 from devplugin.cli.render.probe_figures import figures, gbps
 from devplugin.model.errors import printable
-from devplugin.probe.results import Report, Result, Status, Test
+from devplugin.tools.probe.results import Report, Result, Status, Test
 
 _STYLES = {Status.PASS: "green", Status.FAIL: "bold red", Status.SKIPPED: "yellow"}
 _MAX_NAMED = 8

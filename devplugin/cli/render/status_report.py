@@ -11,7 +11,7 @@ from devplugin.cli.render.explanation import in_brief
 from devplugin.cli.render.lines import hanging
 from devplugin.daemon.status import DeviceStatus, Status
 from devplugin.model.errors import printable
-from devplugin.offers import Mode
+from devplugin.resources import Mode
 
 _DECISIONS_SHOWN = 10
 

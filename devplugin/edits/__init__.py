@@ -1,0 +1,18 @@
+"""What a container receives for the devices that it was granted."""
+
+from collections.abc import Set
+
+from devplugin.config import Config
+from devplugin.edits import gpus, nics
+from devplugin.edits.records import ContainerEdits, DeviceNode, Grant, Mount
+from devplugin.model import Snapshot
+
+__all__ = ["ContainerEdits", "DeviceNode", "Grant", "Mount", "edits_for"]
+
+
+def edits_for(
+    grant: Grant, snapshot: Snapshot, config: Config, resolvable: Set[str] = frozenset()
+) -> ContainerEdits:
+    """`resolvable` holds the CDI names that the host has specs for."""
+    of_gpus = gpus.edits_for(grant, snapshot, config.gpus.handover, resolvable)
+    return of_gpus | nics.edits_for(grant, snapshot, config, resolvable)

@@ -1,0 +1,147 @@
+"""Keeps one resource served and registered.
+
+Up to 1.34 at least, a kubelet remembers only the last plugin to register a resource. It leaves the
+stream of the one before open, and when *either* stream ends it drops the one that it remembers.
+So a live stream does not prove that we are registered. We register again when:
+
+- our socket is deleted or the kubelet's is replaced, as happens when a kubelet starts;
+- our newest stream ends, unless a younger instance serves the resource, which ends any tug of war;
+- another instance of this resource goes away, as it may have been the one remembered.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from pathlib import Path
+
+import grpc
+
+from devplugin.frontends.deviceplugin import deviceplugin_pb2 as pb
+from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.frontends.deviceplugin.service import CALL_SECONDS, OPTIONS, Service
+from devplugin.system.changes import Changes
+from devplugin.system.sockets import dial, is_dead, serve
+
+log = logging.getLogger(__name__)
+
+_REGISTER_SECONDS = 15.0  # a kubelet gives itself 10 s to call back
+_STREAM_SECONDS = 2.0  # for its stream to follow a registration
+_HANDOFF_SECONDS = 0.1
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 2.0
+_GRACE_SECONDS = CALL_SECONDS + 0.5  # for calls under way, whose failure would fail a pod
+
+
+class Endpoint:
+    def __init__(self, service: Service, folder: Folder, changes: Changes) -> None:
+        self.service = service
+        self.socket: Path | None = None
+        self._folder = folder
+        self._changes = changes
+        self._state = ""
+
+    async def run(self) -> None:
+        """Serves until the service is closed, on a new socket whenever the last is deleted."""
+        while not self.service.closed:
+            self.socket = socket = self._folder.new_socket(self.service.resource)
+            if not os.access(self._folder.path, os.W_OK):
+                self._report(logging.WARNING, f"waiting for a writable {self._folder.path}")
+                await self._until_writable()
+                continue
+            try:
+                server = await serve(socket, self.service.handler())
+            except OSError as error:
+                self._report(logging.ERROR, str(error))
+                await self._changes.until(lambda: self.service.closed, _LONGEST_PAUSE_SECONDS)
+                continue
+            try:
+                await self._use(socket)
+            finally:
+                await server.stop(_GRACE_SECONDS if self.service.closed else None)
+
+    async def _until_writable(self) -> None:
+        path = self._folder.path
+        await self._changes.until(lambda: self.service.closed or os.access(path, os.W_OK))
+
+    async def _use(self, socket: Path) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            registering = tasks.create_task(self._stay_registered(socket))
+            await self._changes.until(lambda: self.service.closed or not os.access(socket, os.F_OK))
+            registering.cancel()
+
+    async def _stay_registered(self, socket: Path) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            if is_dead(self._folder.kubelet_socket):
+                self._report(logging.WARNING, f"waiting for {self._folder.kubelet_socket}")
+                await self._changes.until(lambda: not is_dead(self._folder.kubelet_socket))
+                pause = _FIRST_PAUSE_SECONDS
+            kubelet, rivals = self._folder.kubelet(), self._folder.rivals(socket)
+            if await self._register(socket):
+                since = time.monotonic()
+                await self._hold(socket, kubelet, rivals)
+                if time.monotonic() - since > _LONGEST_PAUSE_SECONDS:
+                    pause = _FIRST_PAUSE_SECONDS
+            await self._pause(pause, socket, kubelet, rivals)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def _pause(self, seconds: float, socket: Path, kubelet: object, rivals: set[str]) -> None:
+        """Backs off, but not from a new kubelet, nor from a place that a rival has left."""
+        folder = self._folder
+        await self._changes.until(
+            lambda: folder.kubelet() != kubelet or rivals - folder.rivals(socket), seconds
+        )
+
+    async def _register(self, socket: Path) -> bool:
+        """Whether a stream is, or was, open as a result."""
+        service, opened = self.service, self.service.streams_opened
+        was_streaming = service.streaming
+        request = pb.RegisterRequest(
+            version="v1beta1", endpoint=socket.name, resource_name=service.resource, options=OPTIONS
+        )
+        try:
+            async with dial(self._folder.kubelet_socket) as channel:
+                call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+                call = channel.unary_unary("/v1beta1.Registration/Register")
+                await call(request.SerializeToString(), timeout=_REGISTER_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if service.streaming and "already connected" in (error.details() or ""):
+                return True  # a kubelet that tells instances apart has never dropped us
+            self._report(logging.WARNING, f"not registered: {error.details()!r}")
+            return False
+
+        def streams_changed() -> bool:
+            return service.streams_opened > opened or service.streaming != was_streaming
+
+        # A newer kubelet that still has our stream may accept, and open no other.
+        if not await self._changes.until(streams_changed, _STREAM_SECONDS) and not was_streaming:
+            self._report(logging.WARNING, "registered, but the kubelet does not ask for devices")
+            return False
+        if was_streaming and not service.streaming:
+            # The kubelet may have hung up on the old stream just before it opens the new one.
+            await self._changes.until(lambda: service.streams_opened > opened, _HANDOFF_SECONDS)
+        self._report(logging.INFO, f"registered at {socket.name}")
+        return True
+
+    async def _hold(self, socket: Path, kubelet: object, rivals: set[str]) -> None:
+        """Returns when it is time to register again."""
+
+        def is_due() -> bool:
+            present = self._folder.rivals(socket)
+            if self._folder.kubelet() != kubelet or rivals - present:
+                return True
+            rivals.update(present)
+            if self.service.streaming:
+                return False
+            if any(name > socket.name for name in present):
+                self._report(logging.INFO, "standing by while a younger instance serves it")
+                return False
+            return True
+
+        await self._changes.until(is_due)
+
+    def _report(self, level: int, state: str) -> None:
+        if state != self._state:
+            self._state = state
+            log.log(level, "%s: %s", self.service.resource, state)

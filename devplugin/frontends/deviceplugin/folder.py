@@ -1,0 +1,94 @@
+"""The kubelet's `device-plugins` folder: naming our sockets, and seeing the others come and go."""
+
+import contextlib
+import logging
+import re
+import secrets
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from asyncinotify import Inotify, Mask
+
+from devplugin.model import InputError
+from devplugin.system.sockets import MAX_PATH_BYTES, is_dead
+
+log = logging.getLogger(__name__)
+
+_SOCKET_NAME = re.compile(r"devplugin-[0-9a-f]{8}-[0-9a-f]{15}\.sock")
+# Between its bind and its listen, a live socket refuses connections just as a dead one does.
+_NEWBORN_SECONDS = 0.5
+
+
+class Folder:
+    def __init__(self, kubelet_dir: Path) -> None:
+        self.path = kubelet_dir.absolute() / "device-plugins"
+        self.kubelet_socket = self.path / "kubelet.sock"
+        self._inotify: Inotify | None = None
+        excess = len(bytes(self.new_socket(""))) - MAX_PATH_BYTES
+        if excess > 0:
+            raise InputError(
+                f"{kubelet_dir}: this path is {excess} bytes too long for the Unix sockets in it; "
+                "mount or link the folder at a shorter path and give that as --kubelet-dir"
+            )
+
+    def new_socket(self, resource: str) -> Path:
+        """A path that nobody has used. Those of one resource sort by age, oldest first."""
+        stamp = f"{time.time_ns() // 1_000_000:011x}{secrets.token_hex(2)}"
+        return self.path / f"devplugin-{zlib.crc32(resource.encode()):08x}-{stamp}.sock"
+
+    def rivals(self, socket: Path) -> set[str]:
+        """The names of other instances' sockets for the same resource."""
+        prefix = socket.name.rpartition("-")[0]
+        return {name for name in self._names() if name.startswith(prefix)} - {socket.name}
+
+    def listening(self) -> set[str]:
+        """The names of the live sockets, whoever's they are. Raises OSError."""
+        return {path.name for path in self.path.iterdir() if path.is_socket() and not is_dead(path)}
+
+    def kubelet(self) -> tuple[int, int] | None:
+        """What tells one run of the kubelet from the next, or None while it has no socket."""
+        try:
+            status = self.kubelet_socket.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def sweep(self, own: set[str]) -> None:
+        """Deletes the sockets of instances that were killed."""
+        for name in self._names() - own:
+            path = self.path / name
+            with contextlib.suppress(OSError):
+                age = abs(time.time() - path.stat().st_mtime)
+                if age > _NEWBORN_SECONDS and path.is_socket() and is_dead(path):
+                    path.unlink()
+                    log.info("Removed %s, the socket of a dead instance", name)
+
+    async def watch(self, notify: Callable[[], None]) -> None:
+        """Calls `notify` whenever a file comes or goes, until cancelled."""
+        try:
+            inotify = Inotify()
+        except OSError as error:
+            log.warning("Polling %s, as inotify is not available: %s", self.path, error)
+            return
+        with inotify:
+            self._inotify = inotify
+            try:
+                self.rewatch()
+                async for _ in inotify:
+                    notify()
+            finally:
+                self._inotify = None
+
+    def rewatch(self) -> None:
+        """Follows a folder that came late or was replaced."""
+        if self._inotify:
+            with contextlib.suppress(OSError):
+                self._inotify.add_watch(self.path, Mask.CREATE | Mask.DELETE | Mask.MOVE)
+
+    def _names(self) -> set[str]:
+        try:
+            return {path.name for path in self.path.iterdir() if _SOCKET_NAME.fullmatch(path.name)}
+        except OSError:
+            return set()

@@ -1,0 +1,9 @@
+"""The Kubernetes API server. Its client library is loaded only once there is a server to use."""
+
+from devplugin.kube.api import Api, ApiError
+from devplugin.kube.credentials import connect
+from devplugin.kube.events import Events
+from devplugin.kube.objects import follow_config_map, follow_node
+from devplugin.kube.pods import Pods
+
+__all__ = ["Api", "ApiError", "Events", "Pods", "connect", "follow_config_map", "follow_node"]

@@ -1,0 +1,147 @@
+"""The few fields of a pod that we read. The decoder skips the rest without building it."""
+
+import math
+import re
+from fractions import Fraction
+
+import msgspec
+
+from devplugin.model import ContainerSpec, PodName, PodSpec, Role
+
+_HOSTNAME = "kubernetes.io/hostname"
+_QUANTITY = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE]([+-]?\d{1,2})|([a-zA-Z]*))")
+_SCALES: dict[str, Fraction | int] = {
+    **{suffix: Fraction(1000) ** n for n, suffix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
+    **{f"{prefix}i": 1024**n for n, prefix in enumerate("KMGTPE", 1)},
+}
+
+
+class _Annotations(msgspec.Struct):
+    strategy: str | None = msgspec.field(name="devplugin/strategy", default=None)
+    require: str = msgspec.field(name="devplugin/require", default="")
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    annotations: _Annotations | None = None
+
+
+class _Resources(msgspec.Struct):
+    limits: dict[str, str | float] | None = None
+
+
+class _Variable(msgspec.Struct):
+    name: str
+    value: str | None = None
+
+
+class _Container(msgspec.Struct, rename="camel"):
+    name: str
+    resources: _Resources | None = None
+    restart_policy: str | None = None
+    env: list[_Variable] | None = None
+
+    def to_model(self, role: Role) -> ContainerSpec:
+        limits = (self.resources.limits if self.resources else None) or {}
+        counts = {name: quantity(str(n)) for name, n in limits.items() if _is_extended(name)}
+        hcas = {variable.name: variable.value for variable in self.env or ()}.get("NCCL_IB_HCA")
+        return ContainerSpec(
+            name=self.name,
+            role=role,
+            wants={resource: count for resource, count in counts.items() if count},
+            nccl_ib_hca=None if hcas is None or "$(" in hcas else hcas,
+        )
+
+
+class _Requirement(msgspec.Struct):
+    key: str = ""
+    operator: str = ""
+    values: list[str] | None = None
+
+
+class _Term(msgspec.Struct, rename="camel"):
+    match_expressions: list[_Requirement] | None = None
+    match_fields: list[_Requirement] | None = None
+
+
+class _Terms(msgspec.Struct, rename="camel"):
+    node_selector_terms: list[_Term] | None = None
+
+
+class _NodeAffinity(msgspec.Struct):
+    required: _Terms | None = msgspec.field(
+        name="requiredDuringSchedulingIgnoredDuringExecution", default=None
+    )
+
+
+class _Affinity(msgspec.Struct, rename="camel"):
+    node_affinity: _NodeAffinity | None = None
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    node_name: str = ""
+    node_selector: dict[str, str] | None = None
+    affinity: _Affinity | None = None
+    init_containers: list[_Container] | None = None
+    containers: list[_Container] | None = None
+
+
+class _Status(msgspec.Struct, rename="camel"):
+    phase: str = "Pending"
+    start_time: str | None = None
+
+
+class Pod(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+    status: _Status = msgspec.field(default_factory=_Status)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its spec leaves it one node at most."""
+        spec = self.spec
+        if spec.node_name or _HOSTNAME in (spec.node_selector or ()):
+            return True
+        required = (
+            spec.affinity and spec.affinity.node_affinity and spec.affinity.node_affinity.required
+        )
+        terms = (required.node_selector_terms if required else None) or []
+        return len(terms) == 1 and any(
+            each.key in (_HOSTNAME, "metadata.name")
+            and each.operator == "In"
+            and len(each.values or ()) == 1
+            for each in (*(terms[0].match_expressions or ()), *(terms[0].match_fields or ()))
+        )
+
+    def to_model(self) -> PodSpec:
+        metadata, status = self.metadata, self.status
+        first = [
+            container.to_model(Role.SIDECAR if container.restart_policy == "Always" else Role.INIT)
+            for container in self.spec.init_containers or ()
+        ]
+        return PodSpec(
+            name=PodName(metadata.namespace, metadata.name),
+            uid=metadata.uid,
+            containers=(*first, *(app.to_model(Role.APP) for app in self.spec.containers or ())),
+            awaiting_admission=status.phase == "Pending" and status.start_time is None,
+            finished=status.phase in ("Succeeded", "Failed"),
+            strategy=metadata.annotations.strategy if metadata.annotations else None,
+            require=metadata.annotations.require if metadata.annotations else "",
+        )
+
+
+def quantity(text: str) -> int:
+    """A Kubernetes quantity, rounded up; 0 if it is none. The API server writes 1000 as "1k"."""
+    if text.isdecimal() and len(text) < 20:
+        return int(text)
+    if not (match := _QUANTITY.fullmatch(text)):
+        return 0
+    number, exponent, suffix = match.groups()
+    scale = Fraction(10) ** int(exponent) if exponent else _SCALES.get(suffix, 0)
+    return math.ceil(Fraction(number) * scale)
+
+
+def _is_extended(resource: str) -> bool:
+    return "/" in resource and "kubernetes.io/" not in resource

@@ -1,0 +1,147 @@
+"""List, then watch, for ever."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Generic, Protocol, TypeVar
+
+import msgspec
+from msgspec.json import decode
+
+from devplugin.kube.api import Api, ApiError, Status
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_LIST_SECONDS = 30.0
+_PAGE_SIZE = 500
+_WATCH_SECONDS = 120  # the server then ends it, so a longer silence is a dead connection
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 15.0
+
+
+class _Version(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    rest: str = msgspec.field(name="continue", default="")
+
+
+class _Versioned(msgspec.Struct):
+    metadata: _Version
+
+
+class _List(_Versioned):
+    items: list[msgspec.Raw] | None = None
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class Store(Protocol[T]):
+    def replace(self, objects: list[T]) -> None: ...
+    def put(self, changed: T) -> None: ...
+    def delete(self, gone: T) -> None: ...
+
+
+class Watch(Generic[T]):
+    """Keeps `store` in step with the objects at `path`, decoding only what `shape` declares."""
+
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        query: Mapping[str, str],
+        shape: type[T],
+        store: Store[T],
+        *,
+        what: str,
+        paged: bool = False,
+    ) -> None:
+        self.live = False
+        """Whether a watch is open. While none is, the store may be out of date."""
+        self.tried = asyncio.Event()
+        """Set once the first list has come, or has failed."""
+        self._api, self._path, self._query, self._what = api, path, query, what
+        self._decode, self._store = msgspec.json.Decoder(shape).decode, store
+        self._trouble: str | None = None
+        self._paged = paged
+
+    @property
+    def current(self) -> bool:
+        """Like `live`, but it stays true while one watch gives way to the next."""
+        return self._trouble == ""
+
+    async def run(self) -> None:
+        """Until cancelled, whatever the API server does."""
+        pause, version = _FIRST_PAUSE_SECONDS, None
+        while True:
+            started = time.monotonic()
+            try:
+                version = await self._watch(version or await self.list_once())
+            except (ApiError, msgspec.DecodeError) as error:
+                version = None
+                self._report(error)
+                self.tried.set()
+            if time.monotonic() - started > _LONGEST_PAUSE_SECONDS:
+                pause = _FIRST_PAUSE_SECONDS
+                if version:
+                    continue
+            await asyncio.sleep(pause * random.uniform(0.5, 1))  # all nodes lost it at once
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def list_once(self) -> str:
+        """Fills the store, and returns the version to watch from. Raises ApiError."""
+        # Version 0 is served from the API server's cache, but in one piece. Any other may scan all
+        # of etcd, which a node must not cause.
+        page = {"limit": str(_PAGE_SIZE)} if self._paged else {"resourceVersion": "0"}
+        objects: list[T] = []
+        while True:
+            answer = await self._api.get(self._path, {**self._query, **page}, _LIST_SECONDS)
+            listed = decode(answer, type=_List)
+            objects += map(self._decode, listed.items or ())
+            if not listed.metadata.rest:
+                break
+            page = {**page, "continue": listed.metadata.rest}
+        self._store.replace(objects)
+        self.tried.set()
+        return listed.metadata.resource_version
+
+    async def _watch(self, version: str) -> str:
+        """Follows one watch to its end, and returns the version to resume from."""
+        query = {
+            **self._query,
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_WATCH_SECONDS),
+        }
+        try:
+            async with self._api.stream(self._path, query, _WATCH_SECONDS + 15) as lines:
+                self.live = True
+                if self._trouble != "":
+                    self._trouble = ""
+                    log.info("Watching %s", self._what)
+                async for line in lines:
+                    version = self._apply(decode(line, type=_Event))
+        finally:
+            self.live = False
+        return version
+
+    def _apply(self, event: _Event) -> str:
+        if event.type == "ERROR":
+            raise decode(event.object, type=Status).error()
+        if event.type == "DELETED":
+            self._store.delete(self._decode(event.object))
+        elif event.type != "BOOKMARK":
+            self._store.put(self._decode(event.object))
+        return decode(event.object, type=_Versioned).metadata.resource_version
+
+    def _report(self, error: ApiError | msgspec.DecodeError) -> None:
+        code = error.code if isinstance(error, ApiError) else None
+        if code != HTTPStatus.GONE and self._trouble != str(code):
+            self._trouble = str(code)
+            log.warning("Cannot watch %s, and will keep trying: %s", self._what, error)

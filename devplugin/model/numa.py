@@ -1,0 +1,53 @@
+"""NUMA nodes, what the kubelet ties to them, and the settings of its topology manager."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from devplugin.model.pods import PodName
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TopologyManager:
+    policy: Literal["none", "best-effort", "restricted", "single-numa-node"] = "none"
+    scope: Literal["container", "pod"] = "container"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class NumaNode:
+    id: int
+    cpus: frozenset[int]
+    memory: Mapping[str, int]
+    """Bytes, by resource: `memory`, `hugepages-2Mi`."""
+    distances: tuple[int, ...]
+    """To each node, in the order of their IDs."""
+
+
+class Block(NamedTuple):
+    resource: str
+    size: int
+    numa_nodes: tuple[int, ...]
+
+
+class Unit(NamedTuple):
+    """An ID on several NUMA nodes is one of these on each. One on none is left out."""
+
+    resource: str
+    id: str
+    numa_node: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Pinned:
+    """Resources that the kubelet ties to NUMA nodes."""
+
+    cpus: frozenset[int] = frozenset()
+    memory: tuple[Block, ...] = ()
+    units: frozenset[Unit] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Inventory:
+    allocatable: Pinned
+    """It has no CPUs under the CPU manager's policy `none`, and likewise no memory."""
+    pods: Mapping[PodName, Pinned]

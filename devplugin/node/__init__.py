@@ -1,0 +1,1 @@
+"""The node's current state, and the only record of allocations."""

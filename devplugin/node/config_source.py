@@ -1,0 +1,118 @@
+"""Follows the config, and keeps the last good version of it across restarts."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+
+from devplugin.config import Config, loads
+from devplugin.model import InputError
+from devplugin.node.config_origin import Origin, Text
+from devplugin.strategy.registry import Strategies
+from devplugin.system.state_file import StateFile
+
+log = logging.getLogger(__name__)
+
+# Polling sees every way that a file gets replaced, a ConfigMap's swap of symlinks included.
+_POLL_SECONDS = 0.25
+_SETTLE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    strategies: Strategies
+    source: str = "the defaults"
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> Self:
+        made: list[Strategies] = []
+        config = loads(text, source, lambda config: made.append(Strategies(config)))
+        return cls(config, made[0], source)
+
+
+class _LastGood(msgspec.Struct):
+    version: Literal[1]
+    text: str
+    name: str | None = None
+
+
+class ConfigSource:
+    def __init__(self, origin: Origin | None, state_dir: Path) -> None:
+        self.current = Loaded(Config(), Strategies(Config()))
+        self.error: str | None = None
+        """Why the config as it now stands is not in force."""
+        self._origin = origin
+        self._last_good = StateFile.of_json(state_dir / "last-good-config.json", _LastGood)
+        self._asked = asyncio.Event()
+        self._seen: Text | str = ""
+
+    async def start(self) -> None:
+        """Raises InputError if the config is bad and no earlier version of it was good."""
+        if self._origin is None:
+            return
+        saved = self._last_good.load()
+        await self._origin.start(saved.name if saved else None)
+        self._seen = self._read()
+        try:
+            self.current = self._accept(self._seen)
+        except InputError as error:
+            if saved is None:
+                raise
+            try:
+                self.current = Loaded.parse(saved.text, str(self._last_good.path))
+            except InputError:
+                raise error from None
+            self._refuse(error)
+
+    async def close(self) -> None:
+        if self._origin:
+            await self._origin.close()
+
+    def reload(self) -> None:
+        self._asked.set()
+
+    async def changes(self) -> AsyncIterator[Loaded]:
+        while self._origin:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._asked.wait()
+            if (found := self._read()) == self._seen and not self._asked.is_set():
+                continue
+            await asyncio.sleep(_SETTLE_SECONDS)
+            if found != self._read():
+                continue  # it is still being written
+            self._asked.clear()
+            self._seen = found
+            try:
+                self.current = await asyncio.to_thread(self._accept, found)
+            except InputError as error:
+                self._refuse(error)
+            else:
+                self.error = None
+                yield self.current
+
+    def _read(self) -> Text | str:
+        """The text, or why there is none."""
+        assert self._origin
+        try:
+            return self._origin.read()
+        except InputError as error:
+            return str(error)
+
+    def _accept(self, found: Text | str) -> Loaded:
+        if isinstance(found, str):
+            raise InputError(found)
+        loaded = Loaded.parse(found.text, found.source)
+        self._last_good.save(_LastGood(version=1, text=found.text, name=found.name))
+        log.info("Loaded %s", found.source)
+        return loaded
+
+    def _refuse(self, error: InputError) -> None:
+        self.error = str(error)
+        log.error("Keeping the last good config: %s", error)

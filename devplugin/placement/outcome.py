@@ -1,0 +1,125 @@
+"""What a container got and why, beside what an idle node would have given it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from devplugin.model import Container, Grants
+from devplugin.model.quality import Quality
+from devplugin.placement import what_if
+from devplugin.placement.companions import all_devices, companions
+from devplugin.placement.decide import Strategies, decide, third_party_strategies
+from devplugin.placement.records import Decision, Fallback
+from devplugin.resources import Resources
+
+# The criteria whose loss slows a job enough to tell its owner, and whether more is better.
+_NOTABLE = {
+    "nvlink_pairs": ("NVLink pairs", True),
+    "nvlinks": ("NVLinks", True),
+    "same_pf_pairs": ("NIC pairs that share a link", False),
+    "gpudirect_pairs": ("GPUDirect pairs", True),
+    "same_numa_pairs": ("GPU-NIC pairs on one NUMA node", True),
+    "numa_nodes": ("NUMA nodes", False),
+    "near_nics": ("NICs on a GPU's switch", True),
+    "evenly_near_nics": ("NICs spread evenly over the GPUs' switches", True),
+    "same_numa_nics": ("NICs on a GPU's NUMA node", True),
+}
+# With one NIC a GPU, these only say again what another has said.
+_MAY_REPEAT = {
+    "near_nics": "gpudirect_pairs",
+    "evenly_near_nics": "near_nics",
+    "same_numa_nics": "same_numa_pairs",
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Outcome:
+    container: Container
+    holds: Grants
+    decisions: tuple[Decision, ...]
+    """One for each resource that the kubelet asked about. The first planned them all."""
+    resources: Resources
+    strategies: Strategies
+    quality: Quality
+    on_idle_node: Quality | None
+    """Unknown under a third-party strategy."""
+
+    @property
+    def strategy(self) -> str:
+        return self.decisions[0].strategy if self.decisions else "kubelet"
+
+    @property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        return tuple(dict.fromkeys(f for decision in self.decisions for f in decision.fallbacks))
+
+    @property
+    def names(self) -> Mapping[str, Sequence[str]]:
+        extra = companions(self.resources, self.container, self.holds)
+        return self.resources.names(self.holds) | {r: [n.name for n in extra[r]] for r in extra}
+
+    @property
+    def shortfall(self) -> list[str]:
+        """How it is worse than on an idle node; empty if it is not."""
+        return shortfall(self.quality, self.on_idle_node) if self.on_idle_node else []
+
+
+def shortfall(quality: Quality, better: Quality) -> list[str]:
+    """A phrase for each notable way in which `quality` is worse; none if it ranks no lower."""
+    if quality.rank >= better.rank:
+        return []
+    values = {field: (getattr(quality, field), getattr(better, field)) for field in _NOTABLE}
+    found = []
+    for field, (label, more_is_better) in _NOTABLE.items():
+        got, ideal = values[field]
+        is_worse = got < ideal if more_is_better else got > ideal
+        is_repeat = field in _MAY_REPEAT and values[field] == values[_MAY_REPEAT[field]]
+        if is_worse and not is_repeat:
+            found.append(f"{label}: {got}, against {ideal}")
+    return found
+
+
+class Assessor:
+    """Makes outcomes under one set of offers. Pods repeat their sizes, so it remembers a few."""
+
+    _MOST_REMEMBERED = 256
+
+    def __init__(self, resources: Resources, strategies: Strategies) -> None:
+        self.resources, self._strategies = resources, strategies
+        self._idle: dict[object, Quality | None] = {}
+
+    def outcome(
+        self, container: Container, holds: Grants, decisions: Sequence[Decision]
+    ) -> Outcome:
+        wants = {r: len(holds[r]) for r in self.resources.advertised if r in holds}
+        others = {
+            r: ids for r, ids in container.holds.items() if r not in self.resources.advertised
+        }
+        strategy = container.pod_spec.strategy if container.pod_spec else None
+        if (key := (*wants.items(), *others.items(), strategy)) not in self._idle:
+            if len(self._idle) >= self._MOST_REMEMBERED:
+                self._idle.clear()
+            self._idle[key] = self._on_idle_node(wants, others, strategy)
+        return Outcome(
+            container=container,
+            holds=holds,
+            decisions=tuple(decisions),
+            resources=self.resources,
+            strategies=self._strategies,
+            quality=self._quality(container, holds),
+            on_idle_node=self._idle[key],
+        )
+
+    def _on_idle_node(
+        self, wants: Mapping[str, int], others: Grants, strategy: str | None
+    ) -> Quality | None:
+        free = what_if.free_ids(self.resources, sick_too=True)
+        if wants.keys().isdisjoint(free):
+            return None
+        request = what_if.first_request(wants, free, strategy, others)
+        if third_party_strategies(request, self.resources, self._strategies):
+            return None
+        return self._quality(
+            request.container, decide(request, self.resources, self._strategies).plan
+        )
+
+    def _quality(self, container: Container, ids: Mapping[str, Iterable[str]]) -> Quality:
+        return Quality.of(self.resources.machine, all_devices(self.resources, container, ids))

@@ -1,1 +1,0 @@
-"""What a node tells other schedulers: its labels, and its NodeResourceTopology."""

@@ -1,0 +1,67 @@
+"""Publishes the report that the extender and `devplugin nodes` read."""
+
+from devplugin import kube
+from devplugin.frontends.deviceplugin.admissions import Admissions
+from devplugin.kube import objects
+from devplugin.kube.writes import NODES, Write
+from devplugin.model import InputError, PodName, TopologyManager
+from devplugin.node.node import Node
+from devplugin.publish import report
+from devplugin.publish.publisher import Plan, seen_node
+from devplugin.publish.topology_manager import ManagerSource
+
+
+class Report:
+    kind = "report"
+
+    def __init__(
+        self,
+        mirror: objects.Mirrored[objects.Node],
+        node: Node,
+        admissions: Admissions,
+        pods: kube.Pods,
+        managers: ManagerSource,
+    ) -> None:
+        self._mirror, self._node, self._managers = mirror, node, managers
+        self._admissions, self._pods = admissions, pods
+        self._uids: dict[PodName, str] = {}
+        self._made: tuple[object, str | None, str | None] = None, None, None
+
+    async def plan(self) -> Plan:
+        seen_node(self._mirror)
+        manager, warning = await self._managers.current(), None
+        if isinstance(manager, str):
+            manager, warning = TopologyManager(), f"assuming `none`, as {manager}"
+        await self._follow_pods()
+        if not self._admissions.holdings.listed or self._kubelet_is_starting():
+            return Plan(warning=warning)
+        text, refusal = self._text(manager)
+        if text == seen_node(self._mirror).metadata.annotations.get(report.ANNOTATION):
+            return Plan(warning=refusal or warning)
+        patch = {"metadata": {"annotations": {report.ANNOTATION: text}}}
+        return Plan(Write("PATCH", NODES, patch), refusal or warning)
+
+    async def _follow_pods(self) -> None:
+        """A pod's end is news now, not at the next poll."""
+        specs, before = self._pods.specs.values(), self._uids
+        self._uids = {s.name: s.uid for s in specs if s.wants_devices and not s.finished}
+        if not before.items() <= self._uids.items():
+            await self._admissions.refresh()
+
+    def _kubelet_is_starting(self) -> bool:
+        """It then lists no pods, though they run and keep their devices."""
+        return not self._admissions.listing and any(
+            spec.wants_devices and not spec.awaiting_admission and not spec.finished
+            for spec in self._pods.specs.values()
+        )
+
+    def _text(self, manager: TopologyManager) -> tuple[str | None, str | None]:
+        """The report, or why there is none."""
+        node, claims = self._node, self._admissions.holdings.claims()
+        inputs = node.resources, node.config, node.strategies, manager, claims
+        if (key := (inputs, self._uids)) != self._made[0]:
+            try:
+                self._made = key, report.write(*inputs, self._pods.specs), None
+            except InputError as error:
+                self._made = key, None, f"none is published, as {error}"
+        return self._made[1:]

@@ -1,0 +1,86 @@
+"""A node's labels. They describe the machine, so a fault leaves them as they were."""
+
+import itertools
+import re
+from collections.abc import Mapping, Set
+
+from devplugin.config.fleet import LABEL as CONFIG
+from devplugin.model import Machine, Nic, NvmlState, Snapshot
+from devplugin.model.pci import Distance
+from devplugin.resources import Resources
+
+INTERCONNECT = "devplugin/interconnect"
+NICS = "devplugin/nics"
+LINK_LAYER = "devplugin/link-layer"
+GPUDIRECT = "devplugin/gpudirect"
+CLIQUE = "nvidia.com/gpu.clique"
+_OWN = frozenset({INTERCONNECT, NICS, LINK_LAYER, GPUDIRECT})
+
+_VALUE = re.compile(r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?")
+_SET_BY_GFD = "nvidia.com/gfd.timestamp", "nvidia.com/gpu.machine"
+_DEPLOYS_GFD = "nvidia.com/gpu.deploy.gpu-feature-discovery"
+
+Labels = dict[str, str | None]
+
+
+def describe(snapshot: Snapshot, resources: Resources, gpus_on_bus: bool = False) -> Labels:
+    """None for a label that cannot be judged now. `offers` are those of a node without faults."""
+    machine = resources.machine
+    offered = (
+        device for advertised in resources.advertised.values() for device in advertised.members
+    )
+    nics = {d.id: d for d in (*offered, *resources.accompanying) if isinstance(d, Nic)}
+    labels: Labels = {NICS: str(len(nics))}
+    if layers := {layer.value for nic in nics.values() for layer in nic.link_layers}:
+        labels[LINK_LAYER] = layers.pop() if len(layers) == 1 else "mixed"
+    unread = not snapshot.described and snapshot.nvml is not NvmlState.RUNNING
+    if unread and (machine.gpus or gpus_on_bus):
+        return labels | dict.fromkeys((INTERCONNECT, GPUDIRECT, CLIQUE))
+    if machine.gpus:
+        labels[INTERCONNECT] = _interconnect(snapshot)
+        labels[GPUDIRECT] = "true" if _each_gpu_has_a_near_nic(machine, nics.keys()) else "false"
+        labels |= _clique(snapshot)
+    return labels
+
+
+def changes(
+    wanted: Labels, present: Mapping[str, str], ours: Set[str], foreign: Set[str]
+) -> Labels:
+    """A merge patch. `ours` and `foreign` are the labels that we have set, and that others have."""
+    wanted = dict(wanted)
+    has_gfd = present.get(_DEPLOYS_GFD) == "true" or any(key in present for key in _SET_BY_GFD)
+    # An equal value stays ours on record when GFD writes it too, so a true one is not removed.
+    if has_gfd and wanted.get(CLIQUE) not in (None, present.get(CLIQUE)):
+        del wanted[CLIQUE]
+    free = (_OWN | ours | ({CLIQUE} - present.keys())) - foreign - {CONFIG}
+    patch: Labels = dict.fromkeys(free & present.keys() - wanted.keys())
+    return patch | {k: v for k, v in wanted.items() if k in free and v and v != present.get(k)}
+
+
+def _interconnect(snapshot: Snapshot) -> str | None:
+    machine = snapshot.machine
+    joined = [machine.nvlinks(a.id, b.id) > 0 for a, b in itertools.combinations(machine.gpus, 2)]
+    if joined and all(joined):
+        return "nvlink"
+    if any(v.nvlinks < v.most_nvlinks or v.fabric_ready is False for v in snapshot.vitals.values()):
+        return None
+    return "nvlink-partial" if any(joined) else "pcie"
+
+
+def _each_gpu_has_a_near_nic(machine: Machine, nics: Set[str]) -> bool:
+    return all(
+        any(machine.distance(gpu.id, nic) <= Distance.PXB for nic in nics) for gpu in machine.gpus
+    )
+
+
+def _clique(snapshot: Snapshot) -> Labels:
+    def answers(gpu: str) -> bool:
+        vitals = snapshot.vitals.get(gpu)
+        troubled = vitals and (vitals.lost or vitals.error or vitals.fabric_ready is False)
+        return not troubled and gpu not in snapshot.absent
+
+    cliques = {gpu.clique for gpu in snapshot.machine.gpus if answers(gpu.id)}
+    if not cliques:
+        return {CLIQUE: None}
+    clique = cliques.pop()
+    return {CLIQUE: clique} if clique and not cliques and _VALUE.fullmatch(clique) else {}

@@ -1,0 +1,86 @@
+"""The report's JSON. Devices go by their number: the GPUs in PCI order, then the NICs.
+
+The shape holds nothing that is unique to a node, so equal nodes publish equal bytes, and the
+scheduler does its work once for all of them.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from devplugin.config import Pipeline
+from devplugin.model import LinkLayer, TopologyManager
+from devplugin.resources import Mode
+from devplugin.topology.limits import MAX_NVLINKS
+
+ANNOTATION = "devplugin/report"
+VERSION = 1
+MAX_BYTES = 128 << 10  # a Node's annotations may have 256 KiB in all
+MAX_DEVICES = 256
+MAX_IDS = 32_768
+
+Number = Annotated[int, Meta(ge=0, lt=1 << 20)]
+_Name = Annotated[str, Meta(max_length=320)]
+
+
+class _Record(Struct, rename="camel", omit_defaults=True):
+    """Unknown keys are passed over, so that a later release may add some."""
+
+
+class Gpu(Struct, array_like=True):
+    index: Number
+    numa_node: Number | None
+    numa_domain: Number
+    """Equal for GPUs that share a NUMA node, even where its number is unknown."""
+
+
+class Nic(Struct, array_like=True):
+    index: Number
+    """Its place in the order of names."""
+    numa_node: Number | None
+    rate_gbps: Annotated[float, Meta(ge=0, le=1e6)]
+    link_layers: Annotated[list[LinkLayer], Meta(max_length=2)]
+
+
+class Offer(_Record):
+    resource: _Name
+    strategy: _Name
+    candidates: Annotated[
+        list[tuple[Number, Annotated[int, Meta(ge=1)]]], Meta(min_length=1, max_length=1024)
+    ]
+    """A device, and its units."""
+    mode: Mode = Mode.EXCLUSIVE
+    one_only: bool = False
+
+
+class Pool(_Record):
+    resource: _Name
+    nics: Annotated[list[Number], Meta(max_length=MAX_DEVICES)]
+    near: bool = False
+
+
+class Shape(_Record):
+    gpus: list[Gpu]
+    nics: list[Nic]
+    distances: Annotated[str, Meta(pattern=r"\A[1-5]*\Z")]
+    """A digit for each pair of devices, in the order of `itertools.combinations`."""
+    nvlinks: list[Annotated[int, Meta(ge=0, le=MAX_NVLINKS)]]
+    """Likewise for each pair of GPUs, or one number if all are equal."""
+    offers: Annotated[list[Offer], Meta(max_length=128)]
+    topology_manager: TopologyManager
+    pools: Annotated[list[Pool], Meta(max_length=64)] = []
+    accompanying: Annotated[list[Number], Meta(max_length=MAX_DEVICES)] = []
+    shared_links: Annotated[list[list[Number]], Meta(max_length=MAX_DEVICES)] = []
+    """The NICs of each PF that has several functions."""
+    levels: Annotated[list[list[list[Number]]], Meta(max_length=32)] | None = None
+    """Unless they are the derived ones."""
+    strategies: dict[_Name, Pipeline | None] = {}
+    """None for one with a third-party stage, which the scheduler must never load."""
+
+
+class Report(_Record):
+    version: Literal[1]
+    shape: Raw
+    unhealthy: list[Number] = []
+    held: dict[str, dict[str, list[tuple[Number, Number]]]] = {}
+    """By pod UID, or "" if it is unknown, and by resource: a candidate's number, and its units."""

@@ -1,0 +1,101 @@
+"""A node's report. Equal states give equal text, so it is written only when one changes."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from devplugin.config import Config
+from devplugin.model import InputError, PodName, PodSpec, TopologyManager
+from devplugin.model.machine import numa_domain
+from devplugin.model.pci import name_order
+from devplugin.node.ledger import Claim
+from devplugin.publish.report import format as wire
+from devplugin.resources import Resources
+from devplugin.resources.records import is_healthy
+from devplugin.strategy.pipeline import Strategy
+
+
+def write(
+    resources: Resources,
+    config: Config,
+    strategies: Mapping[str, Strategy],
+    manager: TopologyManager,
+    claims: Iterable[Claim],
+    specs: Mapping[PodName, PodSpec],
+) -> str:
+    """Raises InputError for a node beyond the format's limits."""
+    devices = resources.machine.devices.values()
+    shape = _shape(resources, manager)
+    shape.strategies = {
+        name: None if strategies[name].third_party else pipeline
+        for name, pipeline in config.strategies.items()
+    }
+    report = wire.Report(
+        version=1,
+        shape=msgspec.Raw(msgspec.json.encode(shape)),
+        unhealthy=[n for n, d in enumerate(devices) if not is_healthy(d, resources.conditions)],
+        held=_held(resources, claims, specs),
+    )
+    text = msgspec.json.encode(report, order="deterministic")
+    ids = sum(len(advertised.entries) for advertised in resources.placeable.values())
+    if len(text) > wire.MAX_BYTES or len(devices) > wire.MAX_DEVICES or ids > wire.MAX_IDS:
+        limits = f"{wire.MAX_DEVICES} devices, {wire.MAX_IDS} IDs or {wire.MAX_BYTES >> 10} KiB"
+        raise InputError(f"this node's report is over the limit of {limits}")
+    return text.decode()
+
+
+def _shape(resources: Resources, manager: TopologyManager) -> wire.Shape:
+    machine = resources.machine
+    number = {device: n for n, device in enumerate(machine.devices)}
+    domains = list(dict.fromkeys(map(numa_domain, machine.gpus)))
+    by_name = {nic.id: n for n, nic in enumerate(sorted(machine.nics, key=name_order))}
+    links = [machine.nvlinks(a.id, b.id) for a, b in itertools.combinations(machine.gpus, 2)]
+    levels = [[sorted(map(number.__getitem__, g)) for g in lv.groups] for lv in machine.levels]
+    return wire.Shape(
+        gpus=[wire.Gpu(g.index, g.numa_node, domains.index(numa_domain(g))) for g in machine.gpus],
+        nics=[
+            wire.Nic(by_name[nic.id], nic.numa_node, nic.rate_gbps, sorted(nic.link_layers))
+            for nic in machine.nics
+        ],
+        distances="".join(
+            str(machine.distance(*pair)) for pair in itertools.combinations(number, 2)
+        ),
+        nvlinks=links if len(set(links)) > 1 else links[:1],
+        offers=[
+            wire.Offer(
+                resource=resource,
+                strategy=advertised.strategy,
+                candidates=[(number[c.device.id], c.total) for c in advertised.candidates.values()],
+                mode=advertised.mode,
+                one_only=advertised.one_only,
+            )
+            for resource, advertised in resources.placeable.items()
+        ],
+        topology_manager=manager,
+        pools=[
+            wire.Pool(resource, [number[nic.id] for nic in pool.usable], pool.near)
+            for resource, pool in resources.pools.items()
+        ],
+        accompanying=[number[nic.id] for nic in resources.accompanying],
+        shared_links=[sorted(number[nic] for nic in nics) for nics in machine.shared_links],
+        levels=None if machine.levels == machine.derived_levels() else levels,
+    )
+
+
+def _held(
+    resources: Resources, claims: Iterable[Claim], specs: Mapping[PodName, PodSpec]
+) -> dict[str, dict[str, list[tuple[int, int]]]]:
+    places = {r: {c: n for n, c in enumerate(o.candidates)} for r, o in resources.placeable.items()}
+    held: dict[str, dict[str, Counter[int]]] = {}
+    for claim in claims:
+        spec = specs.get(claim.pod) if claim.pod else None
+        # A named pod with no spec is deleted, and its devices are free; or it is so new that the
+        # scheduler counts it as unreported. As an unknown holder it would be counted in error.
+        if claim.resource not in places or (claim.pod and not spec):
+            continue
+        units = held.setdefault(spec.uid if spec else "", {}).setdefault(claim.resource, Counter())
+        if entry := resources.placeable[claim.resource].entries.get(claim.id):
+            units[places[claim.resource][entry.candidate_id]] += 1
+    return {uid: {r: sorted(n.items()) for r, n in of.items()} for uid, of in held.items()}

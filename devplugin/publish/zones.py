@@ -1,0 +1,151 @@
+"""The zones and attributes of a NodeResourceTopology, v1alpha2."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from devplugin.model import InputError, TopologyManager
+from devplugin.model.numa import Block, Inventory, NumaNode, Pinned, Unit
+from devplugin.model.pods import Specs
+from devplugin.node.ledger import Claim
+from devplugin.publish.fingerprint import METHOD, counted_pods, fingerprint
+from devplugin.resources import Resources
+
+_MAX_NUMA_NODES = 64  # the scheduler's bit mask
+_USUAL_MAX_NUMA_NODES = 8
+
+
+class _Amounts(NamedTuple):
+    capacity: int
+    allocatable: int
+    available: int
+
+
+_ByNode = Sequence[_Amounts]
+
+
+def topology(
+    nodes: Sequence[NumaNode],
+    inventory: Inventory,
+    resources: Resources,
+    claims: Iterable[Claim],
+    specs: Specs,
+    manager: TopologyManager,
+) -> dict[str, Any]:
+    """Raises InputError if the object would not be whole."""
+    if [node.id for node in nodes] != list(range(len(nodes))) or len(nodes) > _MAX_NUMA_NODES:
+        # The scheduler indexes an array of zones by their IDs, and panics at a gap.
+        raise InputError(f"the NUMA nodes have gaps in their IDs, or are over {_MAX_NUMA_NODES}")
+    # Older kubelets list finished pods, with what they once held.
+    live = {p: held for p, held in inventory.pods.items() if not (p in specs and specs[p].finished)}
+    allocatable, held = inventory.allocatable, list(live.values())
+    claimed = [(claim.resource, claim.id) for claim in claims if claim.pod in live]
+    by_resource = {
+        "cpu": _cpus(nodes, allocatable, held),
+        **_memory(nodes, allocatable, held),
+        **_devices(len(nodes), allocatable, held, resources, claimed),
+    }
+    attributes = {
+        "topologyManagerPolicy": manager.policy,
+        "topologyManagerScope": manager.scope,
+        "nodeTopologyPodsFingerprint": fingerprint(counted_pods(inventory.pods.keys(), specs)),
+        "nodeTopologyPodsFingerprintMethod": METHOD,
+    }
+    if len(nodes) > _USUAL_MAX_NUMA_NODES:
+        attributes["topologyManagerMaxNUMANodes"] = str(len(nodes))
+    pinned = {"cpu": allocatable.cpus, "memory": allocatable.memory}
+    if unpinned := [name for name, amount in pinned.items() if not amount]:
+        attributes["devplugin/unpinned"] = ",".join(unpinned)
+    return {
+        "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
+        "zones": [_zone(node, by_resource) for node in nodes],
+    }
+
+
+def _zone(node: NumaNode, by_resource: Mapping[str, _ByNode]) -> dict[str, Any]:
+    return {
+        "name": f"node-{node.id}",
+        "type": "Node",
+        "costs": [{"name": f"node-{n}", "value": cost} for n, cost in enumerate(node.distances)],
+        "resources": [
+            {"name": name, **{key: str(n) for key, n in amounts[node.id]._asdict().items()}}
+            for name, amounts in by_resource.items()
+        ],
+    }
+
+
+def _unpinned(capacities: Sequence[int]) -> _ByNode:
+    """A pod on any node may use the whole machine's. Less would turn away pods that fit."""
+    total = sum(capacities)
+    return [_Amounts(total, total, total)] * len(capacities)
+
+
+def _cpus(nodes: Sequence[NumaNode], allocatable: Pinned, held: Sequence[Pinned]) -> _ByNode:
+    if not allocatable.cpus:
+        return _unpinned([len(node.cpus) for node in nodes])
+    if strays := allocatable.cpus.difference(*(node.cpus for node in nodes)):
+        raise InputError(f"the kubelet's CPU {min(strays)} is on no NUMA node; check --sysfs-root")
+    free = allocatable.cpus.difference(*(pod.cpus for pod in held))
+    return [
+        _Amounts(len(n.cpus), len(n.cpus & allocatable.cpus), len(n.cpus & free)) for n in nodes
+    ]
+
+
+def _memory(
+    nodes: Sequence[NumaNode], allocatable: Pinned, held: Sequence[Pinned]
+) -> dict[str, _ByNode]:
+    names = sorted({name for node in nodes for name in node.memory})
+    if not allocatable.memory:
+        return {name: _unpinned([node.memory.get(name, 0) for node in nodes]) for name in names}
+    sizes: Counter[tuple[str, int]] = Counter()
+    for block in allocatable.memory:
+        for node in block.numa_nodes:
+            _check_exists(node, len(nodes), block.resource)
+            sizes[block.resource, node] += block.size
+    left = _less(sizes, (block for pod in held for block in pod.memory))
+    return {
+        name: [_Amounts(n.memory.get(name, 0), sizes[name, n.id], left[name, n.id]) for n in nodes]
+        for name in names
+    }
+
+
+def _less(sizes: Counter[tuple[str, int]], blocks: Iterable[Block]) -> Counter[tuple[str, int]]:
+    """A block that spans nodes fills them in the order of their IDs, as the kubelet does."""
+    left = sizes.copy()
+    for resource, size, nodes in sorted(blocks, key=lambda block: (len(block.numa_nodes), block)):
+        for node in sorted(nodes):
+            taken = min(size, left[resource, node])
+            left[resource, node] -= taken
+            size -= taken
+    return left
+
+
+def _devices(
+    node_count: int,
+    allocatable: Pinned,
+    held: Sequence[Pinned],
+    resources: Resources,
+    claimed: Iterable[tuple[str, str]],
+) -> dict[str, _ByNode]:
+    """Ours come from our offers, as the kubelet's lack the unhealthy, and all while we restart."""
+    healthy = {
+        unit: True for unit in allocatable.units if unit.resource not in resources.advertised
+    }
+    for resource, advertised in resources.advertised.items():
+        for entry in advertised.entries.values():
+            if entry.numa_node is not None:
+                healthy[Unit(resource, entry.id, entry.numa_node)] = entry.healthy
+    taken = {*claimed, *((unit.resource, unit.id) for pod in held for unit in pod.units)}
+    counts: dict[str, list[list[int]]] = {}
+    for (resource, id_, node), usable in healthy.items():
+        _check_exists(node, node_count, resource)
+        if resource not in counts:
+            counts[resource] = [[0, 0, 0] for _ in range(node_count)]
+        for n, counted in enumerate((True, usable, usable and (resource, id_) not in taken)):
+            counts[resource][node][n] += counted
+    return {name: [_Amounts(*each) for each in counts[name]] for name in sorted(counts)}
+
+
+def _check_exists(node: int, count: int, resource: str) -> None:
+    if not 0 <= node < count:
+        raise InputError(f"{resource} is on NUMA node {node}, which sysfs does not show")

@@ -1,7 +1,0 @@
-"""What a plugin tells the scheduler of its node, in one annotation on the Node."""
-
-from devplugin.report.format import ANNOTATION
-from devplugin.report.reading import Reading, Shape, Units, read
-from devplugin.report.writing import write
-
-__all__ = ["ANNOTATION", "Reading", "Shape", "Units", "read", "write"]

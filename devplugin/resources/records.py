@@ -1,0 +1,182 @@
+"""What is on offer. Every kind of sharing is some IDs, each a unit of one candidate."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+from devplugin.model import Candidate, Condition, Device, Gpu, Machine, MigInstance, Nic
+from devplugin.model.ids import unit_id
+
+ACCOMPANYING = "accompanying"
+"""Stands in reports where a resource's name would, for the NICs that come with GPUs."""
+
+
+class Mode(StrEnum):
+    EXCLUSIVE = "exclusive"
+    SHARED = "shared"  # the least used device first
+    PACKED = "packed"  # shared, the most used first
+    MEMORY = "memory"  # a request's units are all on one GPU
+    POOL = "pool"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AdvertisedId:
+    """One advertised ID."""
+
+    id: str
+    healthy: bool
+    numa_node: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AdvertisedDevice(AdvertisedId):
+    """One that stands for a unit of a candidate."""
+
+    candidate_id: str
+    device: Device
+    instance: MigInstance | None = None
+    mib: int = 0
+    """If it is a unit of memory."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.device.name}:{self.instance.index}" if self.instance else self.device.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvertisedResource:
+    resource: str
+    strategy: str
+    entries: Mapping[str, AdvertisedDevice]
+    """By ID, in PCI order. Never empty."""
+    mode: Mode = Mode.EXCLUSIVE
+    one_only: bool = False
+    """A request for more than one is refused."""
+    multus: bool = False
+
+    @cached_property
+    def candidates(self) -> Mapping[str, Candidate]:
+        """By candidate ID, as they are when nothing is held."""
+        units = Counter(entry.candidate_id for entry in self.entries.values())
+        devices = {entry.candidate_id: entry.device for entry in self.entries.values()}
+        return {c: Candidate(id=c, device=devices[c], free=n, total=n) for c, n in units.items()}
+
+    @cached_property
+    def names(self) -> Mapping[str, str]:
+        """By candidate ID."""
+        return {entry.candidate_id: entry.name for entry in self.entries.values()}
+
+    @cached_property
+    def members(self) -> tuple[Device, ...]:
+        return tuple({c.device.id: c.device for c in self.candidates.values()}.values())
+
+    @property
+    def of_gpus(self) -> bool:
+        return isinstance(self.members[0], Gpu)
+
+    def refusal(self, ids: Collection[str]) -> str | None:
+        """Why one container cannot have these."""
+        if self.one_only and len(ids) > 1:
+            return f"{self.resource} is shared: a container may ask for only 1, not {len(ids)}"
+        if self.mode is Mode.MEMORY:
+            gpus = sorted({self.entries[i].name for i in ids if i in self.entries})
+            if len(gpus) > 1:
+                return (
+                    f"{len(ids)} of {self.resource} must be on one GPU, but these are on "
+                    f"{', '.join(gpus)}: no GPU has that much free, or not the one whose units "
+                    "an init container passes on"
+                )
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool:
+    """IDs that name no device, so there is nothing to choose: any of them brings `usable`."""
+
+    resource: str
+    entries: Mapping[str, AdvertisedId]
+    members: tuple[Nic, ...]
+    usable: tuple[Nic, ...]
+    near: bool
+    mode: Mode = Mode.POOL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    machine: Machine
+    """With the config's affinity levels."""
+    placeable: Mapping[str, AdvertisedResource]
+    """The GPUs' first. A resource with no devices is left out."""
+    pools: Mapping[str, Pool]
+    pool_selections: Mapping[str, frozenset[str]]
+    """The NICs that each pool would have if none were exclusive."""
+    accompanying: tuple[Nic, ...]
+    left_out: Mapping[str, str]
+    """Why each device that is not offered is not, by ID."""
+    conditions: Mapping[str, Condition]
+    """What is wrong with each device that has something wrong, by ID."""
+    warnings: tuple[str, ...]
+
+    @cached_property
+    def advertised(self) -> Mapping[str, AdvertisedResource | Pool]:
+        return {**self.placeable, **self.pools}
+
+    @cached_property
+    def gpu_resources(self) -> tuple[str, ...]:
+        return tuple(name for name, advertised in self.placeable.items() if advertised.of_gpus)
+
+    @cached_property
+    def nic_resources(self) -> tuple[str, ...]:
+        return tuple(name for name in self.advertised if name not in self.gpu_resources)
+
+    def names(self, ids: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
+        """The names behind advertised IDs, by resource and in PCI order."""
+        names = {}
+        for resource, advertised in self.placeable.items():
+            if resource in ids:
+                held = {
+                    advertised.entries[i].candidate_id
+                    for i in ids[resource]
+                    if i in advertised.entries
+                }
+                names[resource] = [name for c, name in advertised.names.items() if c in held]
+        return names
+
+    def devices(self, ids: Mapping[str, Iterable[str]]) -> frozenset[str]:
+        """The devices behind advertised IDs, given by resource. Unknown ones are passed over."""
+        return frozenset(
+            advertised.entries[i].device.id
+            for resource, advertised in self.placeable.items()
+            for i in ids.get(resource, ())
+            if i in advertised.entries
+        )
+
+
+def units(
+    device: Device,
+    conditions: Mapping[str, Condition],
+    count: int | None = None,
+    instance: MigInstance | None = None,
+    mib: int = 0,
+) -> list[AdvertisedDevice]:
+    """The IDs of one candidate: `count` of them, or its own if it is not shared."""
+    own = instance.id if instance else device.id
+    ids = [own] if count is None else [unit_id(own, n, mib) for n in range(count)]
+    return [
+        AdvertisedDevice(
+            id=each,
+            candidate_id=own,
+            device=device,
+            instance=instance,
+            mib=mib,
+            healthy=is_healthy(device, conditions),
+            numa_node=device.numa_node,
+        )
+        for each in ids
+    ]
+
+
+def is_healthy(device: Device, conditions: Mapping[str, Condition]) -> bool:
+    return device.id not in conditions or conditions[device.id].healthy

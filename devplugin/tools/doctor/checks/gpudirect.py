@@ -1,0 +1,117 @@
+"""The path between a GPU's memory and a NIC."""
+
+import re
+
+from devplugin.model import Device, Distance, Gpu
+from devplugin.model.products import CONSUMER, ON_GRACE
+from devplugin.tools.doctor.facts import CudaTrial, Facts, PcieFunction, need
+from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
+from devplugin.topology.overlay import is_flat
+
+_PEER_MODULES = "nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"
+_FIRST_DMA_BUF_KERNEL = 5, 12
+
+
+def is_a(kind: re.Pattern[str], device: Device) -> bool:
+    return isinstance(device, Gpu) and bool(kind.search(device.product or ""))
+
+
+def _capable_gpus(facts: Facts) -> list[Gpu]:
+    if not (gpus := [gpu for gpu in facts.gpus() if not is_a(CONSUMER, gpu)]):
+        raise Moot("consumer GPUs have no GPUDirect RDMA")
+    return gpus
+
+
+def _hidden_by_hypervisor(facts: Facts) -> bool:
+    return not facts.snapshot.described and is_flat(facts.machine) and need(facts.kernel).in_vm
+
+
+def topology(facts: Facts) -> Findings:
+    _capable_gpus(facts)
+    facts.nics()
+    if _hidden_by_hypervisor(facts):
+        yield warn(
+            "the PCI tree is flat, so it does not show which NIC is near which GPU",
+            "give this instance type's NCCL topology XML to --nccl-topology and NCCL_TOPO_FILE",
+        )
+    yield ok("the PCI tree is not a VM's flat one")
+
+
+def near_nics(facts: Facts) -> Findings:
+    gpus, nics = _capable_gpus(facts), facts.nics()
+    if _hidden_by_hypervisor(facts):
+        raise Skip("a flat PCI tree shows no distances")
+    for gpu in gpus:
+        nearest = min(facts.machine.distance(gpu.id, nic.id) for nic in nics)
+        if nearest > (Distance.NODE if is_a(ON_GRACE, gpu) else Distance.PXB):
+            yield warn(
+                f"the nearest offered NIC is at {nearest.name}, so NCCL copies through the host",
+                "put a NIC under its PCIe switch, or keep it for jobs on one node",
+                gpu.name,
+            )
+    yield ok("every GPU has a near NIC")
+
+
+def acs(facts: Facts) -> Findings:
+    gpus = [gpu for gpu in _capable_gpus(facts) if not is_a(ON_GRACE, gpu)]
+    facts.nics()
+    if need(facts.kernel).in_vm:
+        raise Skip("in a VM, ACS is the hypervisor's, which needs it")
+    functions = need(facts.pcie)
+    between = {
+        bridge
+        for gpu in gpus
+        for nic in facts.near_nics(gpu)
+        if not nic.dma_function  # Data Direct needs some of the redirects
+        for bridge in set(gpu.pci_bridges) ^ set(nic.pci_bridges)
+    }
+    if not between:
+        raise Moot("no GPU reaches a NIC through a PCIe switch")
+    redirects = {b: functions.get(b, PcieFunction()).acs_redirects for b in sorted(between)}
+    if on := [bridge for bridge, redirected in redirects.items() if redirected]:
+        yield warn(
+            "ACS sends traffic between GPU and NIC through the CPU, which slows or hangs it",
+            "unless the platform's guide asks for ACS, turn it off in the BIOS, "
+            "or with `setpci -s ADDRESS ECAP_ACS+0x6.w=0000` at each boot",
+            *on,
+        )
+    if None in redirects.values():
+        raise Skip("PCI configuration space needs CAP_SYS_ADMIN; run as root on the host")
+    yield ok("no bridge between a GPU and its NICs redirects")
+
+
+def peer_memory(facts: Facts) -> Findings:
+    _capable_gpus(facts)
+    nics, kernel = facts.nics(), need(facts.kernel)
+    if loaded := [module for module in _PEER_MODULES if module in kernel.modules]:
+        yield ok(f"{loaded[0]} is loaded")
+        return
+    if all(nic.driver == "efa" for nic in nics):
+        raise Skip("EFA's driver may reach GPU memory by itself")
+    dma_buf = kernel.nvidia_is_open
+    if isinstance(facts.cuda, CudaTrial) and facts.cuda.outcome.gpus:
+        dma_buf = facts.cuda.outcome.dma_buf
+    if dma_buf is None:
+        raise Skip("nvidia_peermem is not loaded, and the driver does not show if it has dma-buf")
+    cure = "modprobe nvidia_peermem, or use NVIDIA's open kernel modules on Linux 5.12 or later"
+    release = tuple(map(int, re.findall(r"\d+", kernel.release)[:2]))
+    if not dma_buf:
+        say = fail if facts.rails() else warn
+        yield say("NICs cannot reach GPU memory: there is no nvidia_peermem and no dma-buf", cure)
+    elif release and release < _FIRST_DMA_BUF_KERNEL:
+        seen = f"there is no nvidia_peermem, and Linux {kernel.release} may lack dma-buf for RDMA"
+        yield warn(seen, cure)
+    yield ok("the driver has dma-buf")
+
+
+def gdrdrv(facts: Facts) -> Findings:
+    facts.gpus()
+    kernel, wanted = need(facts.kernel), facts.config.gpus.handover.gdrcopy
+    if "gdrdrv" not in kernel.modules:
+        if not wanted:
+            raise Moot("GDRCopy is not installed, and the config does not ask for it")
+        yield fail("gpus.handover.gdrcopy is set, but gdrdrv is not loaded", "modprobe gdrdrv")
+    elif "gdrdrv" not in kernel.dev_nodes:
+        say = fail if wanted else warn
+        yield say("gdrdrv is loaded, but /dev/gdrdrv is missing", "start GDRCopy's gdrdrv service")
+    yield ok("gdrdrv is loaded")

@@ -1,0 +1,81 @@
+"""What the plugin needs of the kubelet, the API server and the runtime."""
+
+from fnmatch import fnmatchcase
+
+from devplugin.tools.doctor.facts import Facts, need
+from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
+
+_WITHOUT = {
+    "pods": "the plugin must guess what else a container wants",
+    "nodes": "the label devplugin/config is not seen",
+    "events": "faults are not reported as Events",
+    "configmaps": "edits of the config arrive late",
+}
+
+
+def socket(facts: Facts) -> Findings:
+    if not need(facts.plugin_folder).kubelet_listens:
+        cure = "start the kubelet, or check --kubelet-dir"
+        yield fail("nothing listens on device-plugins/kubelet.sock", cure)
+    yield ok("the kubelet takes registrations")
+
+
+def pod_resources(facts: Facts) -> Findings:
+    holdings = need(facts.holdings)
+    if holdings.error == "throttled":
+        cure = "find the agent that polls it over 100 times a second"
+        yield warn("PodResources refuses calls as over its rate limit", cure)
+    elif holdings.error:
+        cure = "check that pod-resources/ under --kubelet-dir is that of the kubelet's --root-dir"
+        yield fail(f"PodResources gives no list ({holdings.error})", cure)
+    yield ok(f"PodResources lists {holdings.pods} pods")
+
+
+def permissions(facts: Facts) -> Findings:
+    for (resource, verb), allowed in need(facts.permissions).items():
+        if not allowed:
+            say = fail if resource == "pods" else warn
+            seen = f"not allowed on {resource}, so {_WITHOUT[resource]}"
+            yield say(seen, "apply the chart's roles and their bindings", verb)
+    yield ok("these credentials may do what the plugin needs, publishing aside")
+
+
+def rivals(facts: Facts) -> Findings:
+    """The kubelet does not tell who registered a resource, so this goes by two signs."""
+    folder, ours = need(facts.plugin_folder), facts.resources.advertised
+    if not ours:
+        raise Moot("no resource is offered")
+    cure = "stop that plugin on this node, or give one of the two another resource name"
+    for resource, advertised in ours.items():
+        patterns = _socket_names(resource)
+        named = sorted(s for s in folder.other_sockets if any(fnmatchcase(s, p) for p in patterns))
+        registered = folder.registered.get(resource)
+        if named:
+            say = fail if resource in folder.served else warn
+            yield say(f"another plugin serves it, at {named[0]}", cure, resource)
+        elif registered and registered.isdisjoint(advertised.entries):
+            yield warn("the kubelet has it with none of this config's IDs", cure, resource)
+    yield ok("there is no sign of another plugin with our resource names")
+
+
+def _socket_names(resource: str) -> list[str]:
+    """As the plugins of Mellanox, the SR-IOV group, NVIDIA and GKE name theirs."""
+    domain, _, name = resource.partition("/")
+    names = [f"{name}.sock", f"{domain}_{name}.sock"]
+    names += [f"nvidia-{name}.sock"] * (domain == "nvidia.com")
+    return names + ["nvidia.sock", "nvidiaGPU*.sock"] * (resource == "nvidia.com/gpu")
+
+
+def char_links(facts: Facts) -> Findings:
+    facts.gpus()
+    if facts.in_job:
+        raise Moot("a job's pod does not see the host's /dev/char")
+    if not (links := need(facts.kernel).char_links):
+        raise Skip("the device root has no character devices of NVIDIA's")
+    if missing := [node for node, linked in links.items() if not linked]:
+        yield warn(
+            "no link in /dev/char, so a systemd reload may take GPUs from running containers",
+            "run `nvidia-ctk system create-dev-char-symlinks --create-all` at each boot",
+            *missing,
+        )
+    yield ok("/dev/char links to NVIDIA's nodes")

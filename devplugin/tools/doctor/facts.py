@@ -1,0 +1,182 @@
+"""Everything that the checks may look at."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from devplugin.config import Config
+from devplugin.hardware.messages import CudaStart
+from devplugin.model import Distance, Gpu, Machine, Nic, NvmlState, Snapshot
+from devplugin.resources import Resources
+from devplugin.tools.doctor.findings import Skip
+
+T = TypeVar("T")
+NICS_HANG = "hangs, so the NICs"
+"""Part of discovery's warning that its list of NICs cannot be trusted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    """In the place of a fact."""
+
+    reason: str
+
+
+DESCRIBED = Unknown("the machine is only described")
+NO_KUBELET = Unknown("no kubelet")
+
+
+def need(fact: T | Unknown) -> T:
+    if isinstance(fact, Unknown):
+        raise Skip(fact.reason)
+    return fact
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PortDetail:
+    counters: Mapping[str, int] = field(default_factory=dict)
+    roce_v2_gids: tuple[str, ...] | None = None
+    """None unless it is a RoCE port with a GID table."""
+    virtual: bool = False
+    """It belongs to an SR-IOV virtual function."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PcieFunction:
+    """Zero is what it does not tell."""
+
+    width: int = 0
+    max_width: int = 0
+    speed_gts: float = 0
+    max_speed_gts: float = 0
+    acs_redirects: bool | None = None
+    """None if its configuration space may not be read."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Interface:
+    name: str
+    up: bool = True
+    mtu: int = 0
+    kind: str = ""
+    """The kernel's DEVTYPE: `bond`, `vlan`, `vxlan`."""
+    lower: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Addresses:
+    by_interface: Mapping[str, str]
+    """One address of each that has any, in the order in which NCCL tries them."""
+    default_routes: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Memlock:
+    limit: int | None
+    """In bytes; None is unlimited."""
+    runtime: str | None = None
+    """The container runtime whose limit it is. Otherwise it is this process's."""
+    exempt: bool = False
+    """This process has CAP_IPC_LOCK."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Kernel:
+    release: str = ""
+    in_vm: bool = False
+    modules: frozenset[str] = frozenset()
+    nvidia_version: str = ""
+    nvidia_is_open: bool | None = None
+    rdma_netns_shared: bool | None = None
+    gpu_addresses: tuple[str, ...] = ()
+    infiniband_addresses: tuple[str, ...] = ()
+    dev_nodes: frozenset[str] = frozenset()
+    """Under the device root: `gdrdrv`, and those in `infiniband/`."""
+    char_links: Mapping[str, bool] = field(default_factory=dict)
+    """For each of NVIDIA's character devices, whether `/dev/char` has its link."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PluginFolder:
+    kubelet_listens: bool
+    served: frozenset[str] = frozenset()
+    """The resources for which devplugin has a live socket."""
+    other_sockets: frozenset[str] = frozenset()
+    registered: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The IDs of each resource in the kubelet's checkpoint."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Holdings:
+    error: str | None = None
+    """Why the kubelet gave no list."""
+    pods: int = 0
+    ids: frozenset[tuple[str, str]] = frozenset()
+    """Each resource and ID that a pod holds."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CudaTrial:
+    tried: tuple[str, ...]
+    """The IDs of the GPUs that CUDA was shown."""
+    outcome: CudaStart
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    config: Config
+    snapshot: Snapshot
+    resources: Resources
+    in_pod: bool
+    nccl_env: Mapping[str, str]
+    kernel: Kernel | Unknown
+    memlock: Memlock | Unknown
+    ports: Mapping[tuple[str, int], PortDetail] | Unknown
+    """By NIC ID and port number."""
+    pcie: Mapping[str, PcieFunction] | Unknown
+    """By address: the devices, and the bridges above them."""
+    interfaces: Mapping[str, Interface] | Unknown
+    addresses: Addresses | Unknown
+    """Unknown outside the host's network namespace."""
+    plugin_folder: PluginFolder | Unknown
+    holdings: Holdings | Unknown
+    permissions: Mapping[tuple[str, str], bool] | Unknown
+    """By resource and verb."""
+    cuda: CudaTrial | Unknown
+
+    @property
+    def machine(self) -> Machine:
+        return self.snapshot.machine
+
+    @property
+    def in_job(self) -> bool:
+        """In a pod other than the plugin's: it has only some of the node's devices."""
+        return self.in_pod and self.holdings == NO_KUBELET
+
+    @property
+    def nics_hang(self) -> bool:
+        return any(NICS_HANG in text for text in self.snapshot.warnings)
+
+    def nics(self) -> list[Nic]:
+        """The offered ones: no other can fail a node. Skips the check if there are none."""
+        if self.nics_hang:
+            raise Skip("reading the NICs hangs")
+        if nics := [nic for nic in self.machine.nics if nic.id not in self.resources.left_out]:
+            return nics
+        raise Skip("the config offers no NIC" if self.machine.nics else "no RDMA devices")
+
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Skips the check if there are none."""
+        if self.machine.gpus:
+            return self.machine.gpus
+        expected = isinstance(self.kernel, Kernel) and self.kernel.gpu_addresses
+        stalled = self.snapshot.nvml is NvmlState.STALLED
+        raise Skip("NVML lists no GPUs" if expected or stalled else "no NVIDIA GPUs")
+
+    def near_nics(self, gpu: Gpu) -> list[Nic]:
+        """The offered ones with which NCCL uses GPUDirect RDMA over PCIe."""
+        return [n for n in self.nics() if self.machine.distance(gpu.id, n.id) <= Distance.PXB]
+
+    def rails(self) -> set[str]:
+        """The IDs of the offered NICs that are near some GPU."""
+        return {nic.id for gpu in self.machine.gpus for nic in self.near_nics(gpu)}

@@ -1,0 +1,111 @@
+"""What the kubelet and the API server say. Other plugins' sockets are never spoken to."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.kube import Api, ApiError
+from devplugin.kube.podresources import PodResources, Unavailable
+from devplugin.kube.process import kubelet_runs
+from devplugin.model import InputError
+from devplugin.node.ledger import Ledger
+from devplugin.system.files import read_text
+from devplugin.system.sockets import is_dead
+from devplugin.tools.doctor.facts import NO_KUBELET, Holdings, PluginFolder, Unknown
+
+PERMISSIONS = {"pods": ("get", "list", "watch"), "nodes": ("list", "watch"), "events": ("create",)}
+CONFIG_MAP_VERBS = "list", "watch"
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+class _Devices(msgspec.Struct, rename="pascal"):
+    registered_devices: dict[str, frozenset[str] | None] | None = None
+
+
+class _Checkpoint(msgspec.Struct, rename="pascal"):
+    data: _Devices
+
+
+class _Verdict(msgspec.Struct):
+    allowed: bool = False
+
+
+class _Review(msgspec.Struct):
+    status: _Verdict
+
+
+def out_of_reach(kubelet_dir: Path, proc: Path) -> Unknown | None:
+    """Why the kubelet cannot be judged from here."""
+    try:
+        present = {"device-plugins", "pod-resources"} & {p.name for p in kubelet_dir.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        present = set()
+    except PermissionError:
+        present = {""}
+    if not all(os.access(kubelet_dir / name, os.R_OK | os.X_OK) for name in present):
+        return Unknown(f"{kubelet_dir} may not be read; run as root")
+    if not present and kubelet_runs(proc):
+        return Unknown(f"a kubelet runs, but not in {kubelet_dir}; correct --kubelet-dir")
+    return None if present else NO_KUBELET
+
+
+def plugin_folder(folder: Folder, resources: Iterable[str]) -> PluginFolder:
+    live = folder.listening() if folder.path.exists() else set()
+    others = {name for name in live if not name.startswith("devplugin-")}
+    # Mellanox's and the SR-IOV group's plugins serve there, whenever that folder exists.
+    registry = folder.path.with_name("plugins_registry").glob("*.sock")
+    others |= {path.name for path in registry if path.is_socket() and not is_dead(path)}
+    registered = {}
+    with contextlib.suppress(InputError, msgspec.DecodeError, RecursionError):
+        text = read_text(folder.path / "kubelet_internal_checkpoint")
+        registered = msgspec.json.decode(text, type=_Checkpoint).data.registered_devices or {}
+    return PluginFolder(
+        kubelet_listens=folder.kubelet_socket.name in live,
+        served=frozenset(r for r in resources if folder.rivals(folder.new_socket(r)) & live),
+        other_sockets=frozenset(others - {folder.kubelet_socket.name}),
+        registered={resource: ids for resource, ids in registered.items() if ids},
+    )
+
+
+async def holdings(kubelet_dir: Path, granted: Ledger, seconds: float) -> Holdings:
+    client = PodResources(kubelet_dir)
+    try:
+        listing = await client.list(seconds)
+    except Unavailable as error:
+        return Holdings(error=error.cause)
+    finally:
+        await client.close()
+    ids = frozenset((claim.resource, claim.id) for claim in granted.claims_in(listing))
+    return Holdings(pods=len(listing), ids=ids)
+
+
+async def permissions(
+    api: Api | None, config_map: tuple[str, str] | None, seconds: float
+) -> dict[tuple[str, str], bool] | Unknown:
+    """An access review is a question: the API server stores nothing."""
+    if api is None:
+        return Unknown("no API server was given")
+    asked = [{"resource": r, "verb": verb} for r, verbs in PERMISSIONS.items() for verb in verbs]
+    if config_map:
+        own = {"resource": "configmaps", "namespace": config_map[0], "name": config_map[1]}
+        asked += [own | {"verb": verb} for verb in CONFIG_MAP_VERBS]
+    allowed = {}
+    try:
+        async with asyncio.timeout(seconds):
+            for attributes in asked:
+                review = {
+                    "apiVersion": "authorization.k8s.io/v1",
+                    "kind": "SelfSubjectAccessReview",
+                    "spec": {"resourceAttributes": attributes},
+                }
+                answer = await api.post(_REVIEWS, review, seconds)
+                verdict = msgspec.json.decode(answer, type=_Review).status
+                allowed[attributes["resource"], attributes["verb"]] = verdict.allowed
+    except (ApiError, msgspec.DecodeError, TimeoutError) as error:
+        return Unknown(f"the API server reviews no access: {str(error) or 'it gives no answer'}")
+    return allowed

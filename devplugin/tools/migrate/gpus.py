@@ -1,0 +1,199 @@
+"""What the settings in force in NVIDIA's plugin become."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from devplugin.config import GpuHandover, Gpus, Health, TimeSlicing, Xids
+from devplugin.config.gpus import MIG_PREFIX
+from devplugin.tools.migrate.nvidia import NO_EFFECT
+from devplugin.tools.migrate.values import Notes, Value
+
+Settings = Mapping[str, Value]
+_MAX_REPLICAS = 256
+_WAYS = "envvar", "volume-mounts", "cdi-annotations", "cdi-cri"
+_FOR_CDI = "left out; devplugin writes no CDI specs for GPUs, so give it to nvidia-ctk."
+
+# What has no place in our config: the values that need no word, and the word for any other.
+_LEFT_OUT: dict[str, tuple[tuple[str, ...], str]] = {
+    "NVIDIA_DRIVER_ROOT": (
+        ("/",),
+        "not part of the config. Set the chart's `driverRoot: {}`, or mount that folder and name "
+        "it with `serve --driver-root`.",
+    ),
+    "DRIVER_ROOT_CTR_PATH": (
+        ("/driver-root",),
+        "not part of the config. It is `serve --driver-root {}`; with the chart's `driverRoot` "
+        "it is not needed.",
+    ),
+    "KUBELET_SOCKET": (
+        ("/var/lib/kubelet/device-plugins/kubelet.sock",),
+        "not part of the config. Name the host's folder of {} in the chart's `devicePluginDir`, "
+        "or the folder above that with `serve --kubelet-dir`.",
+    ),
+    "DEVICE_DISCOVERY_STRATEGY": (
+        ("auto", "nvml"),
+        "{} is not supported. Only GPUs that NVML lists are offered.",
+    ),
+    "MPS_ROOT": ((), "left out; only MPS uses it."),
+    "NVIDIA_CDI_HOOK_PATH": (("/usr/bin/nvidia-ctk",), _FOR_CDI),
+    "CDI_FEATURE_FLAGS": ((), _FOR_CDI),
+    "CDI_DISABLE_HOOKS": ((), _FOR_CDI),
+}
+_LEFT_OUT_IF_ON = {
+    "MOFED_ENABLED": "left out, for it gives every NIC to every GPU pod, which defeats per-NIC "
+    "allocation. Pods that count on it get no RDMA device until you set `nics.accompany`, or "
+    "they ask for a resource with `mode: pool`.",
+    "IMEX_REQUIRED": "left out. GPUs are offered even on a node that lacks the IMEX channel.",
+    "FAIL_ON_INIT_ERROR": "left out. Without NVML, devplugin keeps running and tries again.",
+}
+
+
+def offered(settings: Settings, notes: Notes) -> Gpus:
+    for name, (usual, effect) in _LEFT_OUT.items():
+        if (text := settings[name].text()) and text.lower() not in usual:
+            notes.add(settings[name], effect.format(text))
+    for name, effect in _LEFT_OUT_IF_ON.items():
+        if settings[name].is_on():
+            notes.add(settings[name], effect)
+    gpus = Gpus(
+        mig=settings["MIG_STRATEGY"].choice("none", "single", "mixed"),
+        handover=_handover(settings, notes),
+    )
+    sliced = _time_slicing(settings, gpus, notes)
+    return settings["sharing"].build(
+        Gpus, mig=gpus.mig, handover=gpus.handover, time_slicing=sliced
+    )
+
+
+def _handover(settings: Settings, notes: Notes) -> GpuHandover:
+    ways, channels = settings["DEVICE_LIST_STRATEGY"], settings["IMEX_CHANNEL_IDS"]
+    if any(channel.number() for channel in channels.words()):
+        raise channels.error("only channel 0 can be given")
+    handover = GpuHandover(
+        via=tuple(dict.fromkeys(way.choice(*_WAYS) for way in ways.words())) or ("envvar",),
+        ids=settings["DEVICE_ID_STRATEGY"].choice("uuid", "index"),
+        device_specs=settings["PASS_DEVICE_SPECS"].is_on(),
+        gds=settings["GDS_ENABLED"].is_on(),
+        gdrcopy=settings["GDRCOPY_ENABLED"].is_on(),
+        imex=bool(channels.words()),
+    )
+    for field, value in (
+        ("device_root", settings["NVIDIA_DRIVER_ROOT"]),  # unless the next is set
+        ("device_root", settings["NVIDIA_DEV_ROOT"]),
+        ("cdi_annotation_prefix", settings["CDI_ANNOTATION_PREFIX"]),
+    ):
+        if value.text():
+            handover = value.build(replace, handover, **{field: value.text()})
+    if handover.uses_cdi:
+        notes.add(
+            ways,
+            "NVIDIA's plugin wrote the GPUs' CDI specs, and devplugin does not. Pods start only "
+            f"where nvidia-ctk has generated them, with the vendor {handover.cdi_vendor}. Under "
+            "the GPU Operator, the chart's preset deploy/presets/gpu-operator.yaml does that.",
+        )
+    return handover
+
+
+def _time_slicing(settings: Settings, gpus: Gpus, notes: Notes) -> tuple[TimeSlicing, ...]:
+    block, mps = settings["sharing"]["timeSlicing"], settings["sharing"]["mps"]
+    policy = settings["SHARED_DEVICES_ALLOCATION_POLICY"]
+    if mps:
+        notes.add(
+            mps,
+            "MPS is not supported. The GPUs are offered whole, so fewer pods fit, and none that "
+            "asks for a `.shared` name. Keep NVIDIA's plugin on these nodes, or set "
+            "`gpus.timeSlicing`, which limits neither memory nor compute.",
+        )
+        if block.pairs():
+            notes.add(block, f"beside `mps`, {NO_EFFECT}")
+    replicas = _replicas(block, gpus, notes) if block.pairs() and not mps else {}
+    order = policy.choice("distributed", "packed")
+    if order == "packed" and (not replicas or gpus.mig != "none"):
+        notes.add(policy, "holds only for time-sliced resources; the strategy places the others.")
+    return tuple(
+        TimeSlicing(
+            resource=None if name == gpus.resource else name,
+            replicas=count,
+            rename=_switch(block, "renameByDefault", notes),
+            refuse_more_than_one=_switch(block, "failRequestsGreaterThanOne", notes),
+            policy=order,
+        )
+        for name, count in replicas.items()
+    )
+
+
+def _switch(block: Value, key: str, notes: Notes) -> bool:
+    """Unlike its other keys, NVIDIA's plugin knows these in one letter case only."""
+    if block[key] and key not in block.pairs():
+        notes.add(block[key], f"it is not spelled {key}, so {NO_EFFECT}")
+        return False
+    return block[key].is_on()
+
+
+def _replicas(block: Value, gpus: Gpus, notes: Notes) -> dict[str, int]:
+    block.note_others(("renameByDefault", "failRequestsGreaterThanOne", "resources"), notes)
+    if not block["resources"].items():
+        raise block["resources"].error("list at least one, with `name` and `replicas`")
+    replicas: dict[str, int] = {}
+    for entry in block["resources"].items():
+        entry.note_others(("name", "replicas", "rename", "devices"), notes)
+        if not (name := entry["name"].text()):
+            raise entry["name"].error(f"missing; name a resource, such as {gpus.resource}")
+        name = f"nvidia.com/{name.removeprefix('nvidia.com/')}"
+        count = entry["replicas"].number(least=2)
+        for ignored in entry["rename"], entry["devices"]:
+            if ignored.data not in (None, "all"):
+                notes.add(ignored, NO_EFFECT)
+        if name != gpus.resource and not (gpus.mig == "mixed" and name.startswith(MIG_PREFIX)):
+            notes.add(entry, f"the MIG strategy {gpus.mig} never offers {name}, so {NO_EFFECT}")
+            continue
+        if count > _MAX_REPLICAS:
+            notes.add(entry["replicas"], f"cut to the limit of {_MAX_REPLICAS}, so fewer pods fit.")
+        if name in replicas:
+            notes.add(entry, f"a second entry for {name}; the larger count holds, as it did.")
+        replicas[name] = max(replicas.get(name, 0), min(count, _MAX_REPLICAS))
+    return replicas
+
+
+def health(settings: Settings, notes: Notes) -> Health:
+    off, on = settings["DP_DISABLE_HEALTHCHECKS"], settings["DP_ENABLE_HEALTHCHECKS"]
+    ignored, fatal = _xids(off, notes), _xids(on, notes)
+    if fatal is None:
+        notes.add(
+            on,
+            "`all` is left out, as is any list of Xids to ignore, which it overrode. Xids that "
+            "applications cause leave a GPU in service, unless you list them in `health.xids`.",
+        )
+        return Health()
+    if ignored is None:
+        notes.add(
+            off,
+            "health checks cannot be switched off, so a faulty GPU is kept from new pods. List "
+            "the Xids that should not count in `health.xids.ignore`.",
+        )
+        if fatal:
+            notes.add(on, f"with all checks off, {NO_EFFECT}")
+        return Health()
+    if fatal:
+        notes.add(
+            on,
+            "these Xids keep a GPU out until it is reset or you run `devplugin clear`; a restart "
+            "of the plugin no longer does it. Under `health.xids.hold` it would return by itself.",
+        )
+    return Health(xids=Xids(ignore=tuple(sorted(ignored - fatal)), reset=tuple(sorted(fatal))))
+
+
+def _xids(value: Value, notes: Notes) -> set[int] | None:
+    """None stands for all."""
+    words = [word.text().lower() for word in value.words()]
+    if "all" in words or "xids" in words:
+        return None
+    numbers = set()
+    for word in words:
+        if re.fullmatch(r"[0-9]{1,18}", word):
+            numbers.add(int(word))
+        else:
+            notes.add(value, f"{word!r} is no Xid, so {NO_EFFECT}")
+    return numbers

@@ -1,0 +1,159 @@
+"""The settings of NVIDIA's plugin: their spellings, and which of them wins."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from devplugin.tools.migrate.values import Notes, Value
+
+
+class Setting(NamedTuple):
+    variables: str
+    """With spaces between aliases, as in `flags`. Of variables, the first that is set wins."""
+    flags: str = ""
+    key: str = ""
+    takes_value: bool = True
+    repeats: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.variables.split()[0]
+
+
+SETTINGS = (
+    Setting("MIG_STRATEGY", "mig-strategy", "flags.migStrategy"),
+    Setting("FAIL_ON_INIT_ERROR", "fail-on-init-error", "flags.failOnInitError", False),
+    Setting("NVIDIA_DRIVER_ROOT", "driver-root nvidia-driver-root", "flags.nvidiaDriverRoot"),
+    Setting("NVIDIA_DEV_ROOT", "dev-root nvidia-dev-root", "flags.nvidiaDevRoot"),
+    Setting("MPS_ROOT", "mps-root", "flags.mpsRoot"),
+    Setting("GDS_ENABLED", "gds-enabled", "flags.gdsEnabled", False),
+    Setting("MOFED_ENABLED", "mofed-enabled", "flags.mofedEnabled", False),
+    Setting("GDRCOPY_ENABLED", "gdrcopy-enabled", "flags.gdrcopyEnabled", False),
+    Setting(
+        "DEVICE_DISCOVERY_STRATEGY", "device-discovery-strategy", "flags.deviceDiscoveryStrategy"
+    ),
+    Setting("PASS_DEVICE_SPECS", "pass-device-specs", "flags.plugin.passDeviceSpecs", False),
+    Setting(
+        "DEVICE_LIST_STRATEGY",
+        "device-list-strategy",
+        "flags.plugin.deviceListStrategy",
+        repeats=True,
+    ),
+    Setting("DEVICE_ID_STRATEGY", "device-id-strategy", "flags.plugin.deviceIDStrategy"),
+    Setting("CDI_ANNOTATION_PREFIX", "cdi-annotation-prefix", "flags.plugin.cdiAnnotationPrefix"),
+    Setting(
+        "NVIDIA_CDI_HOOK_PATH NVIDIA_CTK_PATH",
+        "nvidia-cdi-hook-path nvidia-ctk-path",
+        "flags.plugin.nvidiaCTKPath",
+    ),
+    Setting(
+        "DRIVER_ROOT_CTR_PATH CONTAINER_DRIVER_ROOT",
+        "driver-root-ctr-path container-driver-root",
+        "flags.plugin.containerDriverRoot",
+    ),
+    Setting(
+        "SHARED_DEVICES_ALLOCATION_POLICY",
+        "shared-devices-allocation-policy",
+        "flags.plugin.sharedDevicesAllocationPolicy",
+    ),
+    Setting("IMEX_CHANNEL_IDS", "imex-channel-ids", "imex.channelIDs", repeats=True),
+    Setting("IMEX_REQUIRED", "imex-required", "imex.required", False),
+    Setting("KUBELET_SOCKET", "kubelet-socket"),
+    Setting("CONFIG_FILE", "config-file"),
+    Setting("CDI_FEATURE_FLAGS", "cdi-feature-flags", repeats=True),
+    Setting("CDI_DISABLE_HOOKS", "cdi-disable-hooks", repeats=True),
+    Setting("DP_DISABLE_HEALTHCHECKS"),
+    Setting("DP_ENABLE_HEALTHCHECKS"),
+    # Those of its config-manager.
+    Setting("DEFAULT_CONFIG"),
+    Setting("FALLBACK_STRATEGIES"),
+    Setting("NODE_LABEL"),
+)
+VARIABLES = {variable: setting for setting in SETTINGS for variable in setting.variables.split()}
+_FLAGS = {flag: setting for setting in SETTINGS for flag in setting.flags.split()}
+
+_GFD = "read only by GPU Feature Discovery; keep NVIDIA's config for that."
+NO_EFFECT = "NVIDIA's plugin ignores it too; left out."
+_NOT_THE_PLUGINS = {"flags.gfd": _GFD, "flags.useNodeFeatureAPI": _GFD, "resources": NO_EFFECT}
+_KEYS = [
+    *("version", "sharing.timeSlicing", "sharing.mps", *_NOT_THE_PLUGINS),
+    *(setting.key for setting in SETTINGS if setting.key),
+]
+
+
+class Environment(NamedTuple):
+    """What the plugin's process was started with, by each setting's name."""
+
+    variables: dict[str, Value]
+    flags: dict[str, Value]
+
+    def get(self, name: str) -> Value:
+        return self.flags.get(name) or self.variables.get(name) or Value(None, name)
+
+
+def is_config(document: Value) -> bool:
+    return isinstance(document.data, dict) and (
+        any(document[key] for key in ("flags", "sharing", "imex"))
+        or bool(re.fullmatch(r"[vV]\d+", str(document["version"].data)))
+    )
+
+
+def from_variables(variables: Mapping[str, Value], source: str, notes: Notes) -> dict[str, Value]:
+    if others := sorted(variables.keys() - VARIABLES.keys()):  # their values may be secrets
+        notes.add(source, f"not settings of NVIDIA's plugin, so left out: {', '.join(others)}.")
+    return {s.name: variables[name] for name, s in reversed(VARIABLES.items()) if name in variables}
+
+
+def from_arguments(arguments: Iterable[Value], notes: Notes) -> dict[str, Value]:
+    found: dict[str, Value] = {}
+    rest = iter(arguments)
+    for argument in rest:
+        flag, equals, text = argument.text().partition("=")
+        setting = _FLAGS.get(flag.lstrip("-")) if flag.startswith("-") else None
+        if setting is None:
+            notes.add(argument.source, f"{flag!r} is no flag of NVIDIA's plugin; left out.")
+            continue
+        if not equals and setting.takes_value:
+            if (following := next(rest, None)) is None:
+                raise argument.error(f"{flag} needs a value")
+            text = following.text()
+        elif not equals:
+            text = "true"
+        if setting.repeats and setting.name in found:
+            text = f"{found[setting.name].text()},{text}"
+        found[setting.name] = Value(text, argument.source, argument.line, flag)
+    return found
+
+
+def in_force(file: Value, environment: Environment | None, notes: Notes) -> dict[str, Value]:
+    """Every setting by its name, and `sharing`. One that is at its default is an empty value."""
+    file["version"].choice("v1")
+    _note_unknown(file, "", notes)
+    for key, effect in _NOT_THE_PLUGINS.items():
+        if (value := _at(file, key)).data:
+            notes.add(value, effect)
+    settings = {"sharing": file["sharing"]}
+    for setting in SETTINGS:
+        written = _at(file, setting.key) if setting.key else Value(None, setting.name)
+        given = environment.get(setting.name) if environment else None
+        if given and written and _spelling(given) != _spelling(written):
+            notes.add(written, f"left out, for {given.path} overrides it, as in NVIDIA's plugin.")
+        settings[setting.name] = given or written
+    return settings
+
+
+def _at(file: Value, key: str) -> Value:
+    for step in key.split("."):
+        file = file[step]
+    return file
+
+
+def _spelling(value: Value) -> list[str]:
+    return [word.text().lower() for word in value.words()]
+
+
+def _note_unknown(section: Value, prefix: str, notes: Notes) -> None:
+    below = [key.removeprefix(prefix).partition(".") for key in _KEYS if key.startswith(prefix)]
+    section.note_others((name for name, _, _ in below), notes)
+    for name in dict.fromkeys(name for name, dot, _ in below if dot):
+        _note_unknown(section[name], f"{prefix}{name}.", notes)

@@ -1,0 +1,201 @@
+"""Connects every host to every other, whenever each starts. That is also the test of TCP."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from devplugin.model import InputError
+from devplugin.tools.probe import link, roster
+from devplugin.tools.probe.link import Hello, Link, Lost, Welcome
+from devplugin.tools.probe.results import Blocked, Obstacle
+from devplugin.tools.probe.roster import Host
+
+_REDIAL_S, _DIAL_S = 0.25, 5
+_UNREACHABLE = "Start the probe there too, raise --wait, or open the port between the two hosts."
+_DISAGREED = Obstacle(
+    "it has another list of hosts, or another version", "Give every host the same --peers."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peers:
+    hosts: Sequence[Host]
+    own: Host | None = None
+    wait_s: float = 120
+    """For the others to start."""
+    deadline_s: float = 3600
+    """For the whole matrix."""
+
+
+class Meeting:
+    def __init__(self, peers: Peers, own: Host, address: str, timeout_s: float) -> None:
+        self.own, self._address = own, address
+        self._peers, self._timeout_s = peers, timeout_s
+        self._until = asyncio.get_running_loop().time() + peers.wait_s
+        self._hello = Hello(link.PROTOCOL, str(own), roster.digest(peers.hosts))
+        self._known: dict[str, list[str]] = {str(h): [] for h in peers.hosts if h != own}
+        """Each peer's addresses. In a Job, a name resolves only once its pod runs."""
+        self._callers = {name: asyncio.Future[asyncio.StreamReader]() for name in self._known}
+        self._dials: dict[Host, asyncio.Task[asyncio.StreamWriter | Obstacle]] = {}
+        self._tasks: list[asyncio.Task[object]] = []
+        self._writers: set[asyncio.StreamWriter] = set()
+
+    async def reached(self, host: Host) -> asyncio.StreamWriter:
+        """Raises Blocked."""
+        if isinstance(outcome := await self._dials[host], Obstacle):
+            raise Blocked(outcome)
+        return outcome
+
+    async def link(self, host: Host) -> Link:
+        """Raises Blocked."""
+        writer = await self.reached(host)
+        # One that welcomed us at the last moment still needs the time to call back.
+        left = max(self._until - asyncio.get_running_loop().time(), _DIAL_S)
+        called, _ = await asyncio.wait([self._callers[str(host)]], timeout=left)
+        if not called:
+            writer.close()
+            raise Blocked(Obstacle("it accepts connections, but made none to us", _UNREACHABLE))
+        return Link(called.pop().result(), writer, self._timeout_s)
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        try:
+            server = await asyncio.start_server(
+                self._accept, self._address, self.own.port, limit=link.MAX_LINE_BYTES
+            )
+        except OSError as error:
+            raise InputError(
+                f"--peers: cannot listen as {self.own}: {_cause(error)}; give it another port"
+            ) from None
+        for host in roster.turns(self._peers.hosts, self.own):
+            self._dials[host] = asyncio.create_task(self._dial(host))
+        try:
+            yield
+        finally:
+            server.close()
+            tasks = [*self._dials.values(), *self._tasks]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._hang_up()
+
+    async def _hang_up(self) -> None:
+        for writer in self._writers:
+            writer.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timeout_s):  # our last message may still be unsent
+                closing = [writer.wait_closed() for writer in self._writers]
+                await asyncio.gather(*closing, return_exceptions=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        source, *_ = writer.get_extra_info("peername") or [None]
+        awaited = {
+            name
+            for name, addresses in self._known.items()
+            if source in addresses and not self._callers[name].done()
+        }
+        if awaited:
+            self._tasks.append(asyncio.create_task(self._greet(reader, writer, awaited)))
+        else:
+            writer.close()  # unread
+
+    async def _greet(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, awaited: set[str]
+    ) -> None:
+        self._writers.add(writer)
+        with contextlib.suppress(Lost, TimeoutError):
+            async with asyncio.timeout(self._timeout_s):
+                hello = await link.receive(reader, Hello, self._timeout_s)
+            agreed = (hello.protocol, hello.roster) == (self._hello.protocol, self._hello.roster)
+            if not agreed:
+                writer.write(link.encode(Welcome(agreed=False)))
+            elif hello.host in awaited and not self._callers[hello.host].done():
+                writer.write(link.encode(Welcome(agreed=True)))
+                self._callers[hello.host].set_result(reader)
+                return
+        self._writers.discard(writer)
+        writer.close()
+
+    async def _dial(self, host: Host) -> asyncio.StreamWriter | Obstacle:
+        cause = "no answer"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(self._until):
+                while True:
+                    try:
+                        return await self._call(host)
+                    except OSError as error:
+                        cause = _cause(error)
+                    except Lost as error:
+                        cause = f"it {error}; is this host among its --peers?"
+                    await asyncio.sleep(_REDIAL_S)
+        return Obstacle(f"not reached in {self._peers.wait_s:g} s: {cause}", _UNREACHABLE)
+
+    async def _call(self, host: Host) -> asyncio.StreamWriter | Obstacle:
+        self._known[str(host)] = addresses = await host.addresses()
+        alike = [each for each in addresses if (":" in each) == (":" in self._address)]
+        if not alike:
+            return Obstacle("it has no address of this host's family", "List addresses in --peers.")
+        async with asyncio.timeout(_DIAL_S):
+            # From the address that the peer knows us by, or it would not let us in.
+            reader, writer = await asyncio.open_connection(
+                alike[0], host.port, local_addr=(self._address, 0)
+            )
+        with contextlib.ExitStack() as undo:
+            undo.callback(writer.close)
+            writer.write(link.encode(self._hello))
+            if not (await link.receive(reader, Welcome, self._timeout_s)).agreed:
+                return _DISAGREED
+            undo.pop_all()
+        self._writers.add(writer)
+        self._tasks.append(asyncio.create_task(link.beat(writer)))
+        return writer
+
+
+async def convene(peers: Peers, timeout_s: float) -> Meeting:
+    """Finds this host among the peers. Given by name, it may take a while to resolve."""
+    hosts = [peers.own] if peers.own else peers.hosts
+    ours: list[tuple[Host, str]] = []
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(peers.wait_s):
+            while True:
+                found = await asyncio.gather(*map(roster.local_address, hosts))
+                ours = [(host, at) for host, at in zip(hosts, found, strict=True) if at]
+                if ours or not peers.own or await _is_elsewhere(peers.own):
+                    break
+                await asyncio.sleep(_REDIAL_S)
+    if len(ours) == 1:
+        await _refuse_loopback(*ours[0], peers)
+        return Meeting(peers, *ours[0], timeout_s)
+    if peers.own:
+        raise InputError(f"--self: {peers.own} is not an address of this host; give one that is")
+    how_many = "several are" if ours else "none is"
+    raise InputError(f"--peers: {how_many} this host; list it once, or name it with --self")
+
+
+async def _refuse_loopback(own: Host, address: str, peers: Peers) -> None:
+    """Debian's and Ubuntu's /etc/hosts give a host's own name the address 127.0.1.1."""
+    if not ip_address(address).is_loopback:
+        return
+    for host in peers.hosts:
+        with contextlib.suppress(OSError):
+            if not any(ip_address(each).is_loopback for each in await host.addresses()):
+                raise InputError(
+                    f"--peers: here {own} is {address}, which {host} cannot reach; "
+                    "list addresses, or correct /etc/hosts"
+                )
+
+
+async def _is_elsewhere(host: Host) -> bool:
+    """Waiting will not mend that."""
+    with contextlib.suppress(OSError):
+        return bool(await host.addresses()) and not await roster.local_address(host)
+    return False
+
+
+def _cause(error: OSError) -> str:
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return (error.strerror or "no answer").lower()

@@ -1,0 +1,89 @@
+"""Admits the same pods under several strategies, with the real `serve` as a child process."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import random
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from devplugin.config import Config
+from devplugin.model import ContainerSpec, PodName, PodSpec
+from devplugin.tools.simulator.apiserver import ApiServer
+from devplugin.tools.simulator.kubelet import Kubelet
+
+_GPU, _NIC = Config().gpus.resource, Config().nics.resource
+
+
+class Pod(NamedTuple):
+    name: str
+    gpus: int
+    nics: int
+
+    @property
+    def pairs(self) -> int:
+        """The most GPUDirect pairs that it could have."""
+        return min(self.gpus, self.nics)
+
+
+def workload(gpus: int, nics: int) -> list[Pod]:
+    """A mix of small and large pods, as many of them as the machine holds."""
+    ratio, pods = nics / max(1, gpus), []
+    nics_per_gpu = max(1, int(ratio))
+    for name, wanted_gpus, wanted_nics in (
+        ("notebook", 1, 0),
+        ("finetune", 2, 2),
+        ("train", 4, 4),
+        ("inference", 1, 1),
+        ("pretrain", 8, 4),
+    ):
+        share = min(wanted_nics * nics_per_gpu, nics, math.ceil(wanted_gpus * ratio))
+        if wanted_gpus <= gpus:
+            pods.append(Pod(name, wanted_gpus, share))
+            gpus, nics = gpus - wanted_gpus, nics - share
+    return pods or [Pod("storage", 0, 1)][:nics]
+
+
+async def placements(topology: str, strategy: str, pods: Sequence[Pod]) -> list[list[str]]:
+    """The IDs of the devices that each pod gets."""
+    placed = []
+    async with _node(topology, strategy) as kubelet:
+        for pod in pods:
+            wants = {name: count for name, count in ((_GPU, pod.gpus), (_NIC, pod.nics)) if count}
+            for resource in wants:
+                await kubelet.wait_for(resource)
+            containers = (ContainerSpec(name="main", wants=wants),)
+            spec = PodSpec(name=PodName("demo", pod.name), uid=pod.name, containers=containers)
+            got = (await kubelet.admit(spec))["main"].ids
+            placed.append([device for resource in wants for device in got[resource]])
+    return placed
+
+
+@contextlib.asynccontextmanager
+async def _node(topology: str, strategy: str) -> AsyncIterator[Kubelet]:
+    # A socket's path is limited to 107 bytes, which a long TMPDIR would use up.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        root = Path(folder)
+        (root / "config.yaml").write_text(json.dumps({"strategy": strategy}))
+        async with (
+            ApiServer(root / "kubeconfig") as api,
+            Kubelet(root, random.Random(1), api) as kubelet,
+        ):
+            plugin = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "devplugin", "serve", "--topology", topology),
+                *("--config", root / "config.yaml", "--kubelet-dir", root, "--state-dir", root),
+                *("--kubeconfig", api.kubeconfig, "--node-name", api.node_name),
+                env={k: v for k, v in os.environ.items() if not k.startswith("DEVPLUGIN_")},
+                stderr=asyncio.subprocess.DEVNULL,
+            )
+            try:
+                yield kubelet
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    plugin.terminate()
+                await plugin.wait()

@@ -1,0 +1,288 @@
+import asyncio
+import contextlib
+import json
+import logging
+import re
+from datetime import UTC, datetime
+
+import pytest
+
+from devplugin.extender import in_flight, protocol, ranking
+from devplugin.extender.main import serve
+from devplugin.topology.builtin import MACHINES
+from tests.support.cluster import (
+    NODES,
+    PODS,
+    Plugin,
+    busy,
+    client,
+    cluster,
+    extender_process,
+    node_manifest,
+    pod_manifest,
+)
+from tests.support.plugin import GPU, NIC, eventually, in_loop, running
+
+SPLIT, WHOLE = (0, 1, 4, 5), (0, 1, 2, 3)
+FOUR = pod_manifest("four", 4, 4, require="same-numa")
+LONG_AGO = "2000-01-01T00:00:00Z"
+
+
+@pytest.fixture
+def scheduling(caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(in_flight, "BINDING_SECONDS", 30)
+
+    @contextlib.asynccontextmanager
+    async def start(*pods, **nodes):
+        async with cluster(**nodes) as made:
+            for each in pods:
+                made.put(each)
+            async with running(serve(("127.0.0.1", 0), made.kubeconfig)):
+                await eventually(lambda: "Listening on" in caplog.text)
+                port = re.search(r"Listening on \S+:(\d+)", caplog.text)[1]
+                async with client(port, made) as extender:
+                    yield extender
+
+    return start
+
+
+async def until_passed(extender, manifest, expected):
+    while await extender.passed(manifest) != expected:  # noqa: ASYNC110
+        await asyncio.sleep(0.002)
+
+
+@in_loop
+async def test_the_command_ranks_by_quality_and_then_by_least_fragmentation():
+    nodes = {"split": busy(*SPLIT), "idle": Plugin(), "whole": busy(*WHOLE), "silent": None}
+    async with cluster(**nodes) as made, extender_process(made) as (process, extender):
+        scores = await extender.scores(pod_manifest("p", 4, 4))
+        assert scores == {"whole": 10, "idle": 9, "silent": 5, "split": 4}
+        scores = await extender.scores(pod_manifest("p", 2, 2))
+        assert scores == {"split": 10, "whole": 9, "idle": 8, "silent": 5}
+        assert (
+            'call_seconds_count{call="prioritize"} 2' in (await extender.http.get("/metrics")).text
+        )
+        process.terminate()
+        assert await process.wait() == 0
+
+
+@in_loop
+async def test_every_nic_counts_in_the_scores(scheduling):
+    nics = [nic.name for nic in MACHINES["aws-p5"]().nics]
+    nodes = {
+        "idle": Plugin("aws-p5"),
+        "three-each": Plugin("aws-p5", held={"": {NIC: nics[::4]}}),
+    }
+    async with scheduling(**nodes) as extender:
+        assert await extender.scores(pod_manifest("p", 1, 4)) == {"idle": 10, "three-each": 4}
+        # Without NICs of its own, a pod should take a GPU that strands the fewest.
+        assert await extender.scores(pod_manifest("p", 1)) == {"idle": 9, "three-each": 10}
+
+
+@pytest.mark.parametrize(
+    ("manifest", "good", "bad", "reason"),
+    [
+        (FOUR, busy(*WHOLE), busy(*SPLIT), "requires same-numa"),
+        (FOUR, Plugin(sick=("GPU0",)), Plugin(sick=("GPU0", "mlx5_8")), "requires same-numa"),
+        (
+            pod_manifest("p", 2, require=" NVLink,\t"),
+            busy(0, 1, 4, machine="pcie-bridged"),
+            busy(0, 1, 4, 5, machine="pcie-bridged"),
+            "requires nvlink",
+        ),
+        (
+            pod_manifest("p", 1, 1, require="gpudirect"),
+            Plugin(),
+            Plugin(config="nics: {include: {linkLayer: ethernet}}"),
+            "requires gpudirect",
+        ),
+        (
+            pod_manifest("p", 3),
+            busy(*SPLIT, policy="best-effort"),
+            busy(*SPLIT, policy="single-numa-node"),
+            "the topology manager (single-numa-node) would reject",
+        ),
+        (
+            pod_manifest("p", limits={"devplugin/gpu-memory": 81}),
+            Plugin("gb200", "gpus: {memory: {devices: '*'}}"),
+            Plugin(config="gpus: {memory: {devices: '*'}}"),
+            "no single GPU has room",
+        ),
+    ],
+)
+@in_loop
+async def test_a_node_is_dropped_with_the_reason(scheduling, manifest, good, bad, reason):
+    async with scheduling(good=good, bad=bad) as extender:
+        assert await extender.passed(manifest) == ["good"]
+        assert reason in (await extender.refused(manifest))["bad"]
+
+
+@in_loop
+async def test_a_misspelled_requirement_keeps_the_pod_waiting(scheduling):
+    async with scheduling(a=Plugin(), b=None) as extender:
+        refused = await extender.refused(pod_manifest("p", 1, require="nvlnk"))
+        assert refused["a"] == refused["b"]
+        assert "did you mean 'nvlink'" in refused["a"]
+
+
+@in_loop
+async def test_what_cannot_be_judged_passes_with_a_neutral_score(scheduling, caplog):
+    text = busy(*SPLIT).report()
+    plugged_in = text.replace('"strategy":"topology"', '"strategy":"own"').replace(
+        '"topologyManager"', '"strategies":{"own":{"binder":"installed"}},"topologyManager"'
+    )
+    nodes = {
+        "silent": None,
+        "stale": busy(*SPLIT),
+        "third-party": plugged_in,
+        "newer": text.replace('"version":1', '"version":2'),
+        "cut": text[:99],
+        "huge": text + " " * 200_000,
+    }
+    unreported = pod_manifest("old", 1, node="stale", started=LONG_AGO)
+    async with scheduling(unreported, split=text, **nodes) as extender:
+        assert await extender.passed(FOUR) == list(nodes)
+        assert set((await extender.scores(FOUR, [*nodes, "unheard-of"])).values()) == {5}
+    assert caplog.text.count("WARNING") == 3
+
+
+@pytest.mark.parametrize("key", ["nodeSelector", "matchExpressions", "matchFields"])
+@in_loop
+async def test_a_pinned_pod_passes(scheduling, key):
+    def pinned(*names):
+        label = "metadata.name" if key == "matchFields" else "kubernetes.io/hostname"
+        terms = [{key: [{"key": label, "operator": "In", "values": names}]}]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        spec = {"affinity": {"nodeAffinity": required}}
+        if key == "nodeSelector":
+            spec = {key: {label if len(names) == 1 else "zone": names[0]}}
+        return pod_manifest("p", 4, require="same-numa", **spec)
+
+    async with scheduling(a=busy(*SPLIT)) as extender:
+        assert await extender.scores(pinned("a")) == {"a": 5}
+        assert [await extender.passed(p) for p in (pinned("a"), pinned("a", "b"))] == [["a"], []]
+
+
+@in_loop
+async def test_a_pod_is_counted_from_its_binding_to_its_end_and_only_once(scheduling):
+    now = datetime.now(UTC).isoformat()
+    async with scheduling(a=Plugin()) as extender:
+        api, eight = extender.cluster, pod_manifest("eight", 8)
+        api.put(pod_manifest("p", 2, node="a"))
+        await until_passed(extender, eight, [])
+        assert await extender.passed(FOUR) == ["a"]
+        # The kubelet gave it other GPUs than we foresaw.
+        api.put(node_manifest("a", Plugin(held={"p": {GPU: ["GPU0", "GPU7"]}})))
+        api.put(pod_manifest("p", 2, node="a", started=now))
+        await until_passed(extender, FOUR, [])
+        assert await extender.passed(pod_manifest("six", 6)) == ["a"]
+        api.delete(PODS, "p")
+        await until_passed(extender, eight, ["a"])
+        api.delete(NODES, "a")
+        while await extender.scores(eight, ["a"]) != {"a": 5}:
+            pass
+
+
+@pytest.mark.parametrize("lagging", [False, True])
+@in_loop
+async def test_the_next_pod_waits_to_learn_where_the_last_was_bound(scheduling, lagging):
+    first = pod_manifest("first", 4, 4)
+    async with scheduling(*[first][lagging:], a=busy(*WHOLE), b=busy(*WHOLE)) as extender:
+        api = extender.cluster
+        api.hold_watches(lagging)
+        api.put(first)
+        assert await extender.passed(first) == ["a", "b"]
+        second = asyncio.create_task(extender.passed(FOUR))
+        for _ in range(3):
+            await extender.http.get("/healthz")
+        assert not second.done()
+        api.put(pod_manifest("first", 4, 4, node="b"))
+        api.hold_watches(False)
+        assert await second == ["a"]
+
+
+@in_loop
+async def test_a_pod_that_stays_unbound_is_counted_on_its_best_node(scheduling, monkeypatch):
+    monkeypatch.setattr(in_flight, "BINDING_SECONDS", 0)
+    first = pod_manifest("first", 4, 4)
+    async with scheduling(first, idle=Plugin(), whole=busy(*WHOLE)) as extender:
+        await extender.passed(first)
+        await extender.scores(first)
+        assert await extender.passed(FOUR) == ["idle"]
+        assert await extender.passed(first) == ["idle", "whole"]  # it is not in its own way
+
+
+@in_loop
+async def test_one_slow_binding_does_not_end_the_waiting(scheduling, monkeypatch):
+    slow, first = pod_manifest("slow", nics=1), pod_manifest("first", 4)
+    async with scheduling(slow, first, a=busy(*WHOLE), b=busy(*WHOLE)) as extender:
+        await extender.passed(slow)
+        with monkeypatch.context() as hurried:
+            hurried.setattr(in_flight, "BINDING_SECONDS", 0)
+            await extender.passed(first)
+        second = asyncio.create_task(extender.passed(pod_manifest("second", 4)))
+        for _ in range(3):
+            await extender.http.get("/healthz")
+        extender.cluster.put(pod_manifest("first", 4, node="b"))
+        assert await second == ["a"]
+
+
+@in_loop
+async def test_a_node_that_there_was_no_time_for_is_not_passed(scheduling, monkeypatch):
+    bound = pod_manifest("p", 3, node="uncounted")
+    async with scheduling(bound, new=busy(1, 6), known=busy(7), uncounted=busy(5)) as extender:
+        await extender.call("filter", FOUR, ["known"])
+        monkeypatch.setattr("devplugin.extender.extender._JUDGING_SECONDS", -1)
+        reason = f"devplugin: {ranking._UNJUDGED.reason}"
+        assert await extender.refused(FOUR) == {"new": reason, "uncounted": reason}
+
+
+@in_loop
+async def test_a_pod_of_very_many_containers_is_not_judged(scheduling):
+    many = [{"name": f"c{n}", "resources": {"limits": {GPU: "1"}}} for n in range(2000)]
+    async with scheduling(a=busy(*SPLIT)) as extender:
+        assert await extender.scores(pod_manifest("p", 4, initContainers=many)) == {"a": 5}
+
+
+@in_loop
+async def test_an_idle_node_of_an_older_kind_beats_a_fragmented_one(scheduling):
+    async with scheduling(split=busy(*SPLIT), older=Plugin("dgx-a100"), idle=Plugin()) as extender:
+        assert await extender.scores(pod_manifest("p", 4, 4)) == {
+            "idle": 10,
+            "older": 9,
+            "split": 4,
+        }
+
+
+@in_loop
+async def test_requirements_pass_where_another_plugin_chooses_the_gpus(scheduling):
+    async with scheduling(a=Plugin(config="gpus: {enabled: false}")) as extender:
+        assert await extender.passed(pod_manifest("p", 2, 2, require="gpudirect")) == ["a"]
+
+
+@in_loop
+async def test_whole_node_objects_come_back_as_they_were_sent(scheduling):
+    async with scheduling(split=busy(*SPLIT), whole=busy(*WHOLE)) as extender:
+        items = list(extender.cluster.objects[NODES].values())
+        answer = await extender.http.post("/filter", json={"pod": FOUR, "nodes": {"items": items}})
+        assert answer.json()["Nodes"] == {"items": items[1:]}
+
+
+@in_loop
+async def test_a_bad_call_gets_a_clear_refusal_and_the_next_works(scheduling, monkeypatch):
+    monkeypatch.setattr(protocol, "MAX_BYTES", 1 << 20)
+    bodies = {
+        "": (400, "not an extender call"),
+        "[" * 100_000: (400, "not an extender call"),
+        '{"Pod": {"metadata": {}}}': (400, "it needs Pod, and NodeNames or Nodes"),
+        '{"Pod": {"metadata": 3}, "NodeNames": []}': (400, "metadata"),
+        json.dumps({"Pod": FOUR, "NodeNames": ["a"] * 20_001}): (400, "limit of 20000 nodes"),
+        " " * (2 << 20): (413, "over the limit"),
+    }
+    async with scheduling(a=Plugin()) as extender:
+        for body, (status, cause) in bodies.items():
+            answer = await extender.http.post("/filter", content=body)
+            assert (answer.status_code, cause in answer.text) == (status, True)
+            assert await extender.passed(FOUR) == ["a"]
+        assert (await extender.http.get("/filter")).status_code == 405

@@ -1,0 +1,151 @@
+import asyncio
+import contextlib
+import logging
+import os
+import random
+import shutil
+import socket
+
+import pytest
+
+from devplugin.frontends.deviceplugin import Plugins
+from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.model import InputError
+from devplugin.tools.simulator import Kubelet
+from tests.support.plugin import (
+    GPU,
+    NIC,
+    LowestFirst,
+    entries,
+    eventually,
+    in_loop,
+    plugin,
+    pod,
+    served,
+    short_folder,
+)
+
+
+@pytest.fixture
+def root():
+    with short_folder() as folder:
+        yield folder
+
+
+def sockets(root):
+    return set(root.glob("device-plugins/devplugin-*"))
+
+
+def leave_dead_socket(path):
+    path.parent.mkdir(exist_ok=True)
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(path))
+    os.utime(path, (0, 0))
+
+
+async def serves(kubelet, id_):
+    await kubelet.wait_for(GPU, lambda devices: devices[0].id == id_ and devices[0].healthy)
+
+
+@in_loop
+async def test_it_is_back_after_every_kubelet_restart():
+    async with served() as (kubelet, plugins):
+        for number in range(4):
+            await kubelet.stop()
+            if number % 2:
+                await eventually(lambda: not any(plugins.streaming.values()))
+            await kubelet.start()
+            await kubelet.wait_for(GPU)
+            await kubelet.wait_for(NIC)
+            assert (await kubelet.admit(pod(str(number))))["main"].ids == {GPU: (f"g{number}",)}
+        assert len(sockets(kubelet.root)) == 2
+
+
+@in_loop
+async def test_it_waits_for_a_folder_that_comes_late_or_is_replaced(root, caplog):
+    async with plugin(root) as plugins:
+        await eventually(lambda: "waiting for a writable" in caplog.text)
+        for _ in range(2):
+            async with Kubelet(root, random.Random(1)) as kubelet:
+                await kubelet.wait_for(GPU)
+                await kubelet.wait_for(NIC)
+                assert all(plugins.streaming.values())
+            shutil.rmtree(root / "device-plugins")
+
+
+@in_loop
+async def test_it_waits_for_a_socket_that_does_not_listen_and_says_so_once(root, caplog):
+    leave_dead_socket(root / "device-plugins" / "kubelet.sock")
+    async with plugin(root, {GPU: entries("g0")}) as plugins:
+        await eventually(lambda: "kubelet.sock" in caplog.text)
+        assert plugins.streaming == {GPU: False}
+        async with Kubelet(root, random.Random(1)) as kubelet:
+            await kubelet.wait_for(GPU)
+            assert caplog.text.count("waiting for") == 1
+
+
+@in_loop
+async def test_it_registers_again_when_the_kubelet_hangs_up():
+    async with served() as (kubelet, _):
+        kubelet.registry.disconnect(GPU)
+        await kubelet.wait_for(GPU)
+        assert kubelet.registry.registrations == {GPU: 2, NIC: 1}
+
+
+@in_loop
+async def test_a_refusal_is_retried_and_logged_once(root, caplog):
+    async with Kubelet(root, random.Random(1)) as kubelet, plugin(root, {"bare": entries("g0")}):
+        await eventually(lambda: kubelet.registry.registrations["bare"] >= 4)
+        assert caplog.text.count("unsupported version or resource name") == 1
+
+
+@pytest.mark.parametrize("hang_up_on_replaced", [False, True])
+@pytest.mark.parametrize(("leaves", "stays"), [("old", "new"), ("new", "old")])
+@in_loop
+async def test_of_two_instances_the_one_left_is_registered(
+    root, caplog, leaves, stays, hang_up_on_replaced
+):
+    caplog.set_level(logging.INFO)
+    async with Kubelet(root, random.Random(1)) as kubelet, contextlib.AsyncExitStack() as stack:
+        kubelet.registry.hang_up_on_replaced = hang_up_on_replaced
+        instances, paths = {}, {}
+        for name in "old", "new":
+            instances[name] = await stack.enter_async_context(contextlib.AsyncExitStack())
+            await instances[name].enter_async_context(plugin(root, {GPU: entries(name)}))
+            await serves(kubelet, name)
+            paths[name] = kubelet.registry.clients[GPU].socket
+        if hang_up_on_replaced:
+            await eventually(lambda: "standing by" in caplog.text)
+        assert kubelet.registry.registrations[GPU] == 2
+        await instances[leaves].aclose()
+        await serves(kubelet, stays)
+        assert sockets(root) == {paths[stays]}
+    assert not sockets(root)
+
+
+@in_loop
+async def test_only_our_own_dead_sockets_are_swept(root):
+    async with Kubelet(root, random.Random(1)) as kubelet:
+        folder = Folder(root)
+        dead, alive, foreign = (
+            folder.new_socket(GPU),
+            folder.new_socket(NIC),
+            folder.path / "x.sock",
+        )
+        leave_dead_socket(dead)
+        leave_dead_socket(foreign)
+        server = await asyncio.start_unix_server(lambda _, writer: writer.close(), alive)
+        os.utime(alive, (0, 0))
+        async with server, plugin(root):
+            await kubelet.wait_for(GPU)
+            await eventually(lambda: not dead.exists())
+            assert alive.exists() and foreign.exists()
+
+
+@in_loop
+async def test_the_longest_folder_works_and_a_longer_one_is_refused(root):
+    longest = root / ("x" * (106 - len(bytes(Folder(root).new_socket(GPU)))))
+    async with Kubelet(longest, random.Random(1)) as kubelet, plugin(longest):
+        assert await kubelet.wait_for(GPU)
+    with pytest.raises(InputError, match="too long"):
+        Plugins(longest.with_name(longest.name + "x"), LowestFirst())

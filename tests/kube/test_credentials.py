@@ -1,0 +1,62 @@
+import subprocess
+import sys
+
+import pytest
+
+from devplugin.kube import connect
+from devplugin.model import InputError
+from devplugin.tools.simulator import ApiServer
+from tests.support.plugin import in_loop, watching
+
+CONTEXT = "current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\n"
+
+
+def test_without_credentials_nothing_is_looked_for_or_loaded(tmp_path):
+    (tmp_path / ".kube").mkdir()
+    (config := tmp_path / ".kube" / "config").write_text("{")
+    code = "import sys, devplugin.kube as c; print(c.connect(None, 'n'), 'httpx2' in sys.modules)"
+    env = {"HOME": str(tmp_path), "KUBECONFIG": str(config)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"None False\n"
+
+
+def test_a_service_account_is_used_in_a_cluster(tmp_path, monkeypatch):
+    monkeypatch.setattr("devplugin.kube.credentials.SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "api.invalid")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
+    assert connect(None, "n") is None
+    (tmp_path / "token").write_text("t")
+    with pytest.raises(InputError, match="--node-name"):
+        connect(None, None)
+    with pytest.raises(InputError, match=r"namespace.*service account"):
+        connect(None, "n")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        ("", "not a mapping"),
+        ("a: b\ntoken: secret: x", "line 2 is not valid YAML"),
+        (CONTEXT, "'clusters' is missing"),
+        (CONTEXT + "clusters: []", "'c' is missing"),
+        (CONTEXT + "clusters: [{name: c, cluster: {}}]", "has no https://"),
+        ("#" * (2 << 20), "larger than"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_kubeconfig_is_named_with_its_cause(tmp_path, text, cause):
+    path = tmp_path / "kubeconfig"
+    if text is not None:
+        path.write_text(text)
+    with pytest.raises(InputError, match=cause) as raised:
+        connect(path, "n")
+    assert str(raised.value).startswith(str(path)) and "secret" not in str(raised.value)
+
+
+@in_loop
+async def test_proxy_variables_are_ignored(tmp_path, monkeypatch):
+    for name in "http_proxy", "all_proxy":
+        monkeypatch.setenv(name, "no-such-scheme://proxy.invalid")
+    monkeypatch.setenv("no_proxy", "")
+    async with ApiServer(tmp_path / "kubeconfig") as server, watching(server):
+        assert server.requests == ["list", "watch"]

@@ -1,0 +1,145 @@
+"""The kubelet takes `X`, `X::0` and a renamed `X` for three devices."""
+
+import pytest
+
+from devplugin.model import Role
+from devplugin.tools.simulator import PluginFault
+from tests.support.daemon import any_node, bench
+from tests.support.plugin import GPU, NIC, container, entries, eventually, in_loop, plugin, pod
+
+MEMORY = "devplugin/gpu-memory"
+SLICED = {"gpus": {"timeSlicing": {"replicas": 4}}}
+POOLED = {"nics": {"pools": {"mode": "pool", "shares": 9}}}
+ACCOMPANIED = {"nics": {"pools": [], "accompany": {"enabled": True}}}
+
+
+def memory(unit):
+    return {"gpus": {"memory": {"devices": "*", "unitMiB": unit}}}
+
+
+def withheld(listed):
+    return {device.id.partition("::")[0] for device in listed if not device.healthy}
+
+
+@pytest.mark.parametrize(
+    ("before", "wants", "after", "resource", "expected"),
+    [
+        ({}, {GPU: 1}, SLICED, GPU, {"GPU0"}),
+        (SLICED, {GPU: 2}, {}, GPU, {"GPU0", "GPU1"}),
+        (SLICED, {GPU: 9}, {"gpus": {"timeSlicing": {"replicas": 2}}}, GPU, {"GPU0"}),
+        ({}, {GPU: 1}, memory(4096), MEMORY, {"GPU0"}),
+        (memory(4096), {MEMORY: 3}, memory(8192), MEMORY, {"GPU0"}),
+        ({}, {NIC: 1}, {"nics": {"pools": {"resource": "rdma/ib"}}}, "rdma/ib", {"mlx5_0"}),
+        (POOLED, {NIC: 1}, {}, NIC, {"mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"}),
+        (ACCOMPANIED, {GPU: 1}, {}, NIC, {"mlx5_0"}),
+    ],
+)
+@in_loop
+async def test_a_device_changes_mode_only_once_it_is_unheld(
+    before, wants, after, resource, expected
+):
+    async with any_node(before, "gb200") as n:
+        await n.allocate(wants, name="old")
+        n.configure(after)
+        assert withheld(await n.kubelet.wait_for(resource, withheld)) == expected
+        await n.delete("old")
+        await n.kubelet.wait_for(resource, lambda listed: not withheld(listed))
+
+
+@in_loop
+async def test_more_replicas_withhold_nothing():
+    async with any_node(SLICED, "gb200") as n:
+        await n.allocate({GPU: 4})
+        n.configure({"gpus": {"timeSlicing": {"replicas": 5}}})
+        assert not withheld(await n.kubelet.wait_for(GPU, lambda listed: len(listed) == 20))
+
+
+@in_loop
+async def test_a_pool_leaves_out_a_nic_that_is_still_held_exclusively():
+    async with any_node({}, "gb200") as n:
+        await n.allocate({NIC: 1})
+        n.configure(POOLED)
+        await n.kubelet.wait_for(NIC, lambda listed: len(listed) == 9)
+        got = await n.allocate({NIC: 1})
+        assert got.env["DEVPLUGIN_RDMA_DEVICES"] == "mlx5_1,mlx5_2,mlx5_3"
+        await eventually(
+            lambda: "MissingNICs" in [event["reason"] for event in n.api.posted_events]
+        )
+
+
+@pytest.mark.parametrize(
+    ("before", "role", "list_gone", "after", "resource", "expected"),
+    [
+        ({}, Role.INIT, False, SLICED, GPU, {"GPU0"}),
+        ({}, Role.APP, True, SLICED, GPU, {"GPU0"}),
+        (ACCOMPANIED, Role.APP, False, {}, NIC, {"mlx5_0"}),
+    ],
+)
+@pytest.mark.parametrize("api", [True, False])
+@in_loop
+async def test_what_the_kubelet_does_not_list_is_remembered_across_a_restart(
+    before, role, list_gone, after, resource, expected, api
+):
+    async with bench("gb200", before) as n:
+        async with n.serving(api=api):
+            await n.kubelet.wait_for(GPU)
+            await n.kubelet.admit(pod("old", container("first", role, gpus=1), container()))
+        n.configure(after)
+        n.kubelet.list_gone = list_gone
+        async with n.serving(api=api):
+            await n.kubelet.wait_for(resource, lambda listed: withheld(listed) == expected)
+            n.kubelet.list_gone = False
+            await n.delete("old")
+            assert "is healthy" in await n.command("clear", "GPU3")  # and judges again at once
+            await n.kubelet.wait_for(resource, lambda listed: not withheld(listed))
+
+
+@in_loop
+async def test_without_pod_resources_the_operator_frees_what_an_ended_pod_held():
+    async with any_node({}, "gb200", api=False) as n:
+        n.kubelet.list_gone = True
+        await n.allocate({GPU: 1}, name="old")
+        await n.delete("old")
+        n.configure(SLICED)
+        await n.kubelet.wait_for(GPU, withheld)
+        assert "GPU0 is healthy" in await n.command("clear", "GPU0")
+
+
+@in_loop
+async def test_another_plugins_pool_withholds_its_nics_under_any_name_but_ours_does_not():
+    old = {"resource": "rdma/old", "mode": "pool", "shares": 2}
+    config = {"nics": {"pools": [old, {"include": {"name": "mlx5_[01]"}}]}}
+    async with bench("gb200", config) as n:
+        async with plugin(n.root, {"rdma/old": entries("0", "1")}):
+            await n.allocate({"rdma/old": 1}, name="theirs")
+        async with n.serving():
+            assert withheld(await n.kubelet.wait_for(NIC, withheld)) == {"mlx5_0", "mlx5_1"}
+            await n.allocate({"rdma/old": 1}, name="ours")
+            await n.delete("theirs")
+        async with n.serving():
+            await n.kubelet.wait_for(NIC, lambda listed: not withheld(listed))
+
+
+@in_loop
+async def test_the_very_first_list_withholds_nics_from_under_mellanoxs_pods():
+    async with bench("gb200") as n:
+        async with plugin(n.root, {NIC: entries("0", "1")}):
+            await n.allocate({NIC: 1})
+        async with n.serving():
+            listed = await n.kubelet.wait_for(NIC, lambda listed: len(listed) == 4)
+            assert len(withheld(listed)) == 4
+
+
+@in_loop
+async def test_a_kubelet_that_still_has_the_old_list_cannot_give_a_gpu_twice():
+    async with any_node({}, "gb200") as n:
+        await n.kubelet.wait_for(GPU)
+        n.configure(SLICED)
+        await n.kubelet.wait_for(GPU, lambda listed: len(listed) == 16)
+        await n.allocate({GPU: 1})
+        client = n.kubelet.registry.clients[GPU]
+        assert await client.prefer(["GPU0", "GPU1"], [], 1) == ["GPU1"]
+        with pytest.raises(PluginFault, match="another pod still holds GPU0"):
+            await client.allocate(["GPU0"])
+        await client.allocate(["GPU1"])
+        assert withheld(await n.kubelet.wait_for(GPU, withheld)) == {"GPU1"}

@@ -1,0 +1,139 @@
+import asyncio
+import json
+from http import HTTPStatus
+
+from devplugin.daemon import main
+from devplugin.daemon.metrics import Counts
+from devplugin.kube.writes import NODES
+from devplugin.model import PodName
+from devplugin.node import idle_gate as lulls
+from devplugin.publish import Publish, report
+from devplugin.publish.report import format as wire
+from tests.support.plugin import GPU, NIC, eventually, in_loop
+from tests.support.publishing import (
+    cluster,
+    configure_kubelet,
+    hurried,  # noqa: F401
+    metadata,
+    publishing,
+    rounds,
+    warnings,
+)
+
+
+def published(n):
+    return json.loads(metadata(n, "annotations").get(report.ANNOTATION, "{}"))
+
+
+def reporting(n, **wanted):
+    return publishing(n, report=True, kubelet_config=n.root / "kubelet.yaml", **wanted)
+
+
+def policy(n):
+    return published(n).get("shape", {}).get("topologyManager", {}).get("policy")
+
+
+def undo(n):
+    n.api.patch(NODES, {"metadata": {"annotations": {report.ANNOTATION: None}}})
+
+
+@in_loop
+async def test_a_pod_costs_two_writes_and_a_restart_none():
+    async with cluster() as n:
+        async with reporting(n):
+            await eventually(lambda: published(n))
+            await n.admit(gpus=2, nics=2, name="job")
+            await eventually(lambda: "held" in published(n))
+            assert published(n)["held"]["job"].keys() == {GPU, NIC}
+        async with reporting(n):
+            await rounds()
+            n.kubelet.delete(PodName("default", "job"))
+            await eventually(lambda: "held" not in published(n))
+            await rounds()
+        assert len(n.api.writes) == 3
+
+
+@in_loop
+async def test_half_a_pod_is_never_published_however_slow_its_admission(monkeypatch):
+    monkeypatch.setattr(lulls, "_QUIET_SECONDS", 0.2)
+    async with cluster() as n, reporting(n):
+        await eventually(lambda: published(n))
+        n.kubelet.list_delay_seconds = 0.1
+        await asyncio.gather(n.admit(gpus=1, nics=1), n.admit(gpus=1, nics=1))
+        await eventually(lambda: "held" in published(n))
+        assert [len(held) for held in published(n)["held"].values()] == [2, 2]
+        assert len(n.api.writes) == 2
+
+
+@in_loop
+async def test_a_refusal_is_one_warning_and_a_deleted_report_comes_back(caplog, monkeypatch):
+    counts = Counts()
+    monkeypatch.setattr(main, "Counts", lambda: counts)
+
+    def counted(result):
+        labels = {"kind": "report", "result": result}
+        return counts.registry.get_sample_value("devplugin_publish_writes_total", labels)
+
+    async with cluster() as n:
+        n.api.write_refusal = HTTPStatus.FORBIDDEN
+        async with reporting(n):
+            await eventually(lambda: len(n.api.writes) >= 3)
+            assert len(await n.admit(gpus=1)) == 1
+            assert ["403" in warning for warning in await warnings(n)] == [True]
+            assert caplog.text.count("--publish-report: cannot write") == 1
+            n.api.write_refusal = None
+            await eventually(lambda: published(n))
+            undo(n)
+            await eventually(lambda: published(n))
+            await eventually(lambda: counted("ok") == 2)
+            assert counted("forbidden") == len(n.api.writes) - 2
+            assert not await warnings(n)
+
+
+@in_loop
+async def test_the_policy_is_read_again_only_when_the_kubelet_restarts():
+    async with cluster() as n, reporting(n):
+        await eventually(lambda: policy(n) == "none")
+        configure_kubelet(n, "restricted")
+        await rounds()
+        assert policy(n) == "none"
+        await n.kubelet.restart()
+        await eventually(lambda: policy(n) == "restricted")
+        (n.root / "kubelet.yaml").unlink()
+        await n.kubelet.restart()
+        await eventually(lambda: policy(n) == "none")
+        assert "policy is unknown" in (await warnings(n))[0]
+
+
+@in_loop
+async def test_the_younger_of_two_instances_publishes_until_it_goes():
+    async with cluster() as n, reporting(n):
+        await eventually(lambda: policy(n) == "none")
+        async with reporting(n, policy="restricted"):
+            await eventually(lambda: policy(n) == "restricted")
+            await rounds(30)
+            assert len(n.api.writes) == 2
+        await eventually(lambda: policy(n) == "none")
+
+
+@in_loop
+async def test_a_report_that_outgrows_its_limit_is_removed(monkeypatch):
+    async with cluster() as n, reporting(n):
+        await eventually(lambda: published(n))
+        monkeypatch.setattr(wire, "MAX_BYTES", 10)
+        await n.admit(gpus=1)
+        await eventually(lambda: not published(n))
+        assert "over the limit" in (await warnings(n))[0]
+
+
+@in_loop
+async def test_nothing_is_written_in_shadow_mode_or_before_holdings_are_listed():
+    async with cluster() as n:
+        async with n.serving(shadow=True, publish=Publish(report=True)):
+            await eventually(lambda: "watch" in n.api.requests)
+            assert json.loads(await n.command("status", "-o", "json"))["shadow"] == []
+        assert n.api.requests.count("list") == 1  # the pods, and not the Node
+        n.kubelet.list_gone = True
+        async with reporting(n):
+            await rounds()
+        assert not n.api.writes

@@ -1,0 +1,122 @@
+import gc
+import json
+import random
+import weakref
+
+import pytest
+
+from devplugin.config import Config
+from devplugin.extender import memo
+from devplugin.extender.verdict import Fit, State, Wish, judge
+from devplugin.model import ContainerSpec, InputError, NoFit, Role, Snapshot, TopologyManager
+from devplugin.node.ledger import Claim
+from devplugin.placement.forecast import forecast
+from devplugin.publish import report
+from devplugin.resources import build_resources
+from devplugin.strategy.registry import Strategies
+from devplugin.topology.builtin import MACHINES
+from tests.support.cluster import Plugin, busy
+from tests.support.machines import with_vfs
+from tests.support.plugin import GPU, NIC, pod
+
+CONFIGS = (
+    "version: 1",
+    "{strategy: affinity, affinityLevels: [{name: odd, groups: [[GPU1, GPU3, mlx5_0]]}]}",
+    "{strategy: Mine, strategies: {Mine: {sorters: [fastest, index], binder: first-fit}}}",
+    "{gpus: {timeSlicing: {replicas: 3}}, nics: {pools: {mode: shared, shares: 2}}}",
+    "nics: {pools: {mode: pool, shares: 2, include: {name: mlx5_3}}}",
+)
+
+
+def state_of(text):
+    reading = report.read(text)
+    state = State.of(reading.shape, reading.unhealthy)
+    for units in reading.held.values():
+        state = state.less(units)
+    return state
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_the_scheduler_foresees_the_very_devices_that_the_node_would_give(config):
+    rng, fitted = random.Random(config), 0
+    for machine in MACHINES:
+        plugin = Plugin(machine, config, rng.choice(["none", "restricted"]), sick=("GPU2",))
+        for number in range(5):
+            containers = [
+                ContainerSpec(name=str(n), role=role, wants={GPU: rng.randint(1, 2), NIC: 1})
+                for n, role in enumerate(rng.choice([[Role.APP], [Role.INIT, Role.APP, Role.APP]]))
+            ]
+            spec = pod(f"p{number}", *containers)
+            foreseen = judge(state_of(plugin.report()), Wish.of(spec))
+            resources, _, strategies = plugin.parts
+            held = forecast(spec, resources, strategies, plugin.manager, plugin.free)
+            if isinstance(held, NoFit):
+                assert foreseen == held
+                continue
+            plugin.held[spec.uid] = {
+                r: {i for grants in held.values() for i in grants[r]} for r in resources.placeable
+            }
+            assert foreseen.after == state_of(plugin.report())
+            fitted += 1
+    assert fitted >= 10
+
+
+def test_equal_nodes_share_one_shape_and_a_report_is_small():
+    one, other = busy(0).report(), Plugin(sick=("GPU3",)).report()
+    assert report.read(one).shape is report.read(other).shape
+    assert len(one) < 1024
+
+
+def test_what_is_remembered_is_bounded_and_goes_with_its_shape(monkeypatch):
+    monkeypatch.setattr(memo, "MOST_NOTES", 10)
+    state = state_of(Plugin("dgx-2", policy="best-effort", scope="pod").report())
+    for size in range(1, 17):
+        judge(state, Wish.of(pod("p", ContainerSpec(name="main", wants={GPU: size}))))
+    assert 0 < len(state.shape.notes) <= 10
+    shape = weakref.ref(state.shape)
+    del state
+    gc.collect()
+    assert shape() is None
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+def test_a_damaged_report_is_refused_or_can_be_judged():
+    rng, refused = random.Random(1), 0
+    texts = [busy(0, machine="gb200", config=config).report() for config in CONFIGS]
+    wish = Wish.of(pod("p", ContainerSpec(name="main", wants={GPU: 2, NIC: 1})))
+    for _ in range(600):
+        data = json.loads(rng.choice(texts))
+        parent, key = rng.choice(list(places(data)))
+        parent[key] = rng.choice(
+            [0, 1, 5, 999_999, -1, None, "", "pool", NIC, [], [0], [[0, 1]], {}]
+        )
+        try:
+            state = state_of(json.dumps(data))
+        except InputError:
+            refused += 1
+        else:
+            verdict = judge(state, wish)
+            assert isinstance(verdict, Fit) or verdict.reason
+    assert 300 < refused < 600
+
+
+def test_a_deleted_pod_that_the_kubelet_last_listed_holds_nothing():
+    plugin, running, deleted = Plugin(), pod("running"), pod("deleted")
+    holders = running.name, deleted.name, None
+    claims = [Claim(GPU, f"GPU{n}", name, frozenset()) for n, name in enumerate(holders)]
+    text = report.write(*plugin.parts, plugin.manager, claims, {running.name: running})
+    assert report.read(text).held == {running.uid: {GPU: {0: 1}}, "": {GPU: {2: 1}}}
+
+
+def test_the_scheduler_learns_which_nics_share_a_link():
+    config = Config()
+    resources = build_resources(Snapshot(machine=with_vfs(MACHINES["gb200"](), 3)), config)
+    text = report.write(resources, config, Strategies(config), TopologyManager(), [], {})
+    fit = judge(state_of(text), Wish(((Role.APP, ((NIC, 5),)),)))
+    assert fit.quality.same_pf_pairs == 1

@@ -1,0 +1,81 @@
+"""CUDA's outcomes, through the real child and binding, over a stand-in library."""
+
+import asyncio
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from devplugin.tools.doctor.examination import judge
+from devplugin.tools.doctor.facts import NO_KUBELET, Holdings, Unknown
+from devplugin.tools.doctor.findings import Skip
+from devplugin.tools.doctor.sources import cuda
+from tests.support.cuda import StandInCuda
+from tests.support.node import CRASH, HANG
+from tests.tools.doctor.sound import DRIVER, results, text
+
+
+@pytest.fixture
+def library(sound, tmp_path, monkeypatch):
+    """One that the loader finds first, as a toolkit's compat folder does."""
+    folder = tmp_path / "cuda/compat"
+    monkeypatch.setitem(os.environ, "LD_LIBRARY_PATH", str(folder))
+    return StandInCuda(folder, sound.machine)
+
+
+def tried(facts, gpus=None, seconds=30):
+    trial = asyncio.run(cuda.trial(gpus or facts.machine.gpus, Path("/"), seconds))
+    return replace(facts, cuda=trial)
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        (802, "nvidia-fabricmanager"),
+        (803, f"stale compat library, unfit for the kernel module {DRIVER}"),
+        (804, "no forward compatibility"),
+        (CRASH, "ended with status"),
+        (HANG, "hangs"),
+    ],
+)
+def test_a_failed_start_has_its_own_advice_and_exit_code(sound, library, how, words):
+    library.fail("cuInit", how)
+    facts = tried(sound, seconds=0.5 if how == HANG else 30)
+    assert words in text(results(facts)["cuda.start"])
+    assert results(facts)["cuda.peer-access"].status == "skipped"
+    assert judge(facts).exit_code == 3
+
+
+def test_only_the_given_gpus_are_tried_and_a_pair_without_peer_access_fails(sound, library):
+    gpus = sound.machine.gpus[2:5]
+    library.deny_peer_access(gpus[0].id, gpus[2].id)
+    facts = tried(sound, gpus)
+    assert set(facts.cuda.outcome.gpus) == {gpu.id for gpu in gpus}
+    assert library.contexts == set()
+    assert "not tried on GPU0, GPU1, GPU5" in text(results(facts)["cuda.start"])
+    assert results(facts)["cuda.peer-access"].findings[0].subjects == ("GPU2-GPU4",)
+    assert judge(facts).exit_code == 1
+
+
+@pytest.mark.parametrize("spelling", ["{}", "{}::3", "{}::0x1024", "{}-7"])
+def test_a_held_gpu_is_left_alone_under_any_resource_and_id(sound, spelling):
+    first, *rest = sound.machine.gpus
+    held = {("example.com/thing", spelling.format(first.id)), ("rdma/hca", "0")}
+    facts = replace(sound, holdings=Holdings(ids=frozenset(held)))
+    assert cuda.candidates(facts, even_held=False) == rest
+    assert cuda.candidates(facts, even_held=True) == [first, *rest]
+
+
+@pytest.mark.parametrize(
+    "doubt",
+    [
+        {"holdings": Holdings(error="timeout")},
+        {"holdings": Unknown("may not be read")},
+        {"holdings": NO_KUBELET, "in_pod": True},
+        {"holdings": Holdings(ids=frozenset([("nvidia.com/gpu", "nvidia0")]))},
+    ],
+)
+def test_no_gpu_is_tried_when_the_holders_are_in_doubt(sound, doubt):
+    with pytest.raises(Skip, match="--cuda all"):
+        cuda.candidates(replace(sound, **doubt), even_held=False)

@@ -1,0 +1,283 @@
+"""Hosts meet over real sockets. Only the NICs are pretended; tests/guest has real ones."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import socket
+
+import msgspec
+import pytest
+
+from devplugin.model import InputError, LinkLayer, Nic
+from devplugin.tools.probe import link, meeting, roster
+from devplugin.tools.probe.matrix import Matrix
+from devplugin.tools.probe.meeting import Peers, convene
+from devplugin.tools.probe.messages import Address, Answer, Connect, Open, Write
+from devplugin.tools.probe.ports import NicPort
+from devplugin.tools.probe.results import Blocked, Limit, Obstacle
+from devplugin.tools.probe.roster import Host
+from devplugin.tools.probe.verdicts import Standards
+from tests.support.plugin import eventually, in_loop, running
+
+ADDRESS = {
+    "lid": 1,
+    "gid": ":".join(["fe80"] * 8),
+    "mtu": 5,
+    "queue_pairs": (2, 3, 4, 5),
+    "rkey": 1,
+    "start": 0,
+    "size": 1 << 20,
+}
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    monkeypatch.setattr(meeting, "_REDIAL_S", 0.01)
+
+
+def some_hosts(count):
+    with contextlib.ExitStack() as stack:
+        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return sorted(Host(*each.getsockname()) for each in taken)
+
+
+def port(name, obstacle=None, link_layer=LinkLayer.INFINIBAND):
+    return NicPort(
+        name=name,
+        nic=Nic(id=name, name=name),
+        link_layer=link_layer,
+        open=Open(nic=name, port=1, gid_index=None, size=1 << 20),
+        limit=Limit(400, "the port's rate"),
+        obstacle=obstacle,
+    )
+
+
+class Node:
+    """A host with its meter, which insists that a write's target is open for that writer alone."""
+
+    def __init__(self, fabric, hosts, own):
+        self.fabric, self.hosts, self.own = fabric, hosts, own
+        self.ports = [port("mlx5_0"), port("mlx5_1")]
+        self.gbps, self.refuses, self.hangs = 390, None, False
+        self.end = self.to = None
+        self.writing = self.listening = False
+
+    async def ask(self, request):
+        await asyncio.sleep(0)
+        if type(request) is self.refuses:
+            raise Blocked(Obstacle("refused"))
+        match request:
+            case Open():
+                assert self.end is None
+                self.end, self.nic = Address(**ADDRESS, mark=os.urandom(32)), request.nic
+                self.fabric[self.end] = self
+                return Answer(address=self.end)
+            case Connect():
+                self.to = request.to
+            case Write():
+                target, self.writing = self.fabric[self.to], True
+                assert (target.end, target.to, target.nic) == (self.to, self.end, self.nic)
+                if self.hangs:
+                    await asyncio.Future()
+                return Answer(gbps=self.gbps, latency_us=3)
+        return Answer()
+
+    @contextlib.asynccontextmanager
+    async def ends(self):
+        try:
+            yield
+        finally:
+            self.end = self.to = None
+
+    async def run(self, timeout_s=20, **times):
+        found = []
+
+        def record(result):
+            found.append(Standards().judge(result))
+            return found[-1]
+
+        peers = Peers(hosts=self.hosts, own=self.own, **times)
+        met = await convene(peers, timeout_s)
+        async with met.held():
+            self.listening = True
+            theirs = await Matrix(met, self, {p.name: p for p in self.ports}, 1, record).run(peers)
+        return {(e.test, e.source, e.target, *e.subject): e for e in found + theirs}
+
+
+def nodes(count):
+    fabric, hosts = {}, some_hosts(count)
+    return [Node(fabric, hosts, own) for own in hosts]
+
+
+def way(a, b):
+    return str(a.own), str(b.own)
+
+
+def failures(found):
+    return {key: each.reason for key, each in found.items() if each.status == "fail"}
+
+
+@pytest.mark.parametrize("count", range(2, 12))
+def test_all_pairs_meet_in_no_more_rounds_than_there_are_hosts(count):
+    hosts = [Host(f"h{n:02}") for n in range(count)]
+    left = {host: roster.turns(hosts, host) for host in hosts}
+    assert all(sorted([host, *left[host]]) == hosts for host in hosts)
+    for _ in range(count):
+        for host in [h for h in hosts if left[h] and left[left[h][0]][0] == h]:
+            left[host].pop(0)
+    assert not any(left.values())
+
+
+@in_loop
+async def test_hosts_that_start_apart_all_get_the_whole_matrix_and_see_the_slow_one():
+    everyone = nodes(5)
+    everyone[3].gbps = 190
+    runs = []
+    for node in everyone:
+        runs.append(asyncio.create_task(node.run()))
+        await eventually(lambda node=node: node.listening)
+    first, *others = await asyncio.gather(*runs)
+    assert len(first) == 5 * 4 * 3 and all(other == first for other in others)
+    assert failures(first) == {
+        ("rail", *way(everyone[3], target), rail): "below 80% of 400 Gb/s (the port's rate)"
+        for target in everyone[:3] + everyone[4:]
+        for rail in ("mlx5_0", "mlx5_1")
+    }
+    for node in everyone:
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection(node.own.name, node.own.port)
+
+
+@in_loop
+async def test_a_host_that_never_starts_does_not_keep_the_others_apart():
+    a, dead, b = nodes(3)
+    found, _ = await asyncio.gather(a.run(wait_s=0.7), b.run(wait_s=0.7))
+    reason = "not reached in 0.7 s: connection refused"
+    assert failures(found) == {("tcp", *way(a, dead)): reason, ("tcp", *way(b, dead)): reason}
+    assert found["rail", *way(b, a), "mlx5_1"].gbps == 390
+
+
+@in_loop
+async def test_a_host_that_dies_in_a_measurement_frees_its_partner():
+    a, dying = nodes(2)
+    dying.hangs = True
+    survivor = asyncio.create_task(a.run())
+    async with running(dying.run()):
+        await eventually(lambda: dying.writing)
+    found = await survivor
+    assert failures(found)["rail", *way(a, dying)] == "broken off: the peer closed the connection"
+    assert found["rail", *way(a, dying), "mlx5_0"].status == "pass"
+    assert a.end is None
+
+
+@in_loop
+async def test_a_busy_peer_is_waited_for_until_the_deadline():
+    busy, waiting = nodes(2)
+    busy.hangs = True
+    async with running(busy.run()):
+        found = await waiting.run(timeout_s=1, deadline_s=1.3)
+    assert [*failures(found).values()] == ["broken off: the time for the matrix ran out"]
+
+
+@in_loop
+async def test_each_rail_that_cannot_be_measured_says_at_which_end_and_why():
+    a, b = nodes(2)
+    held, down = Obstacle("held", skipped=True), Obstacle("down")
+    a.ports = [port("held", held), port("down"), port("lone"), port("mixed"), port("no", held)]
+    b.ports = [port("held"), port("down", down), port("mixed", link_layer=LinkLayer.ETHERNET)]
+    a.ports.append(port("refusing"))
+    b.ports.append(port("refusing"))
+    b.refuses = Connect
+    found, theirs = await asyncio.gather(a.run(), b.run())
+    assert found == theirs
+    assert {
+        k[3]: (e.status, e.reason) for k, e in found.items() if k[3:] and k[1] == str(a.own)
+    } == {
+        "held": ("skipped", f"{a.own}: held"),
+        "down": ("fail", f"{b.own}: down"),
+        "lone": ("fail", f"{b.own}: has no such NIC"),
+        "mixed": ("fail", "one end is InfiniBand and the other Ethernet"),
+        "refusing": ("fail", f"{b.own}: refused"),
+    }
+
+
+@in_loop
+async def test_tcp_alone_is_no_pass():
+    a, b = nodes(2)
+    a.ports = b.ports = []
+    b.own = b.hosts[1] = Host("localhost", b.own.port)
+    found, _ = await asyncio.gather(a.run(), b.run())
+    assert {*failures(found).values()} == {"the two have no usable rail in common"}
+
+
+@in_loop
+async def test_hosts_with_different_lists_refuse_each_other():
+    a, b, _ = nodes(3)
+    a.hosts = a.hosts[:2]
+    async with running(b.run()):
+        assert "another list of hosts" in failures(await a.run())["tcp", *way(a, b)]
+
+
+@in_loop
+async def test_a_caller_that_is_no_peer_is_not_answered():
+    a, b = nodes(2)
+    hello = link.encode(link.Hello(link.PROTOCOL, str(b.own), roster.digest(a.hosts)))
+
+    async def answer(source):
+        reader, writer = await asyncio.open_connection(
+            a.own.name, a.own.port, local_addr=(source, 0)
+        )
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            writer.write(hello)
+            return await reader.readline()
+
+    async with running(a.run()):
+        await eventually(lambda: a.listening)
+        assert not await answer("127.0.0.2")
+        assert json.loads(await answer("127.0.0.1"))["agreed"]
+
+
+def step(**changes):
+    address = ADDRESS | {"mark": bytes(32)} | changes
+    return msgspec.json.encode({"type": "Step", "address": address}) + b"\n"
+
+
+@pytest.mark.parametrize(
+    ("sent", "why"),
+    [
+        (b"", "silent"),
+        (b"x" * (link.MAX_LINE_BYTES + 1), "cannot be read"),
+        (b'{"type": "Step", "x": ' + b"[" * 100_000 + b"\n", "cannot be read"),
+        (b'{"type": "Ready", "rails": {}}\n', "cannot be read"),
+        (step(gid="fe80::1 mlx5_0"), "cannot be read"),
+        (step(size=1 << 40), "cannot be read"),
+        (step(lid=0xFFFF), "cannot be read"),
+        (step(queue_pairs=[0, 1, 2, 3]), "cannot be read"),
+    ],
+    ids=itertools.count(),
+)
+@in_loop
+async def test_what_a_peer_sends_is_bounded_and_checked(sent, why):
+    reader = asyncio.StreamReader(link.MAX_LINE_BYTES)
+    reader.feed_data(step() + sent)
+    assert (await link.receive(reader, link.Step, 5)).address.size == 1 << 20
+    with pytest.raises(link.Lost, match=why):
+        await link.receive(reader, link.Step, 0.01)
+
+
+@in_loop
+async def test_a_host_must_know_which_peer_it_is_and_have_its_port():
+    a, _ = nodes(2)
+    with pytest.raises(InputError, match="several are this host"):
+        await convene(Peers(hosts=a.hosts), 1)
+    with socket.create_server((a.own.name, a.own.port)), pytest.raises(InputError, match="in use"):
+        await a.run()
+
+
+@in_loop
+async def test_a_name_that_means_loopback_here_is_refused_before_anything_is_dialled():
+    own = Host("127.0.1.1")
+    with pytest.raises(InputError, match="/etc/hosts"):
+        await convene(Peers(hosts=[own, Host("192.0.2.1")], own=own), 1)
