@@ -15,40 +15,65 @@ from devplugin.daemon.metrics import Counts
 from devplugin.daemon.status import Status
 
 _BLOCK = re.compile(r"(<!-- derived: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# These appear under several keys, so each has one table that those keys link to.
+_SHARED = ("Selector", "Stage")
 
 
 def _table(header: Sequence[str], rows: Iterator[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
-def _type(schema: dict[str, Any]) -> str:
-    if "$ref" in schema:
-        name = schema["$ref"].rpartition("/")[2]
-        return f"[{name}](#{name.lower()})"
+def _type(schema: dict[str, Any], types: dict[str, Any]) -> str:
+    if name := schema.get("$ref", "").rpartition("/")[2]:
+        return f"[{name}](#{name.lower()})" if name in _SHARED else _type(types[name], types)
     if "anyOf" in schema:
-        return " or ".join(_type(each) for each in schema["anyOf"] if each.get("type") != "null")
+        choices = [each for each in schema["anyOf"] if each.get("type") != "null"]
+        return " or ".join(_type(each, types) for each in choices)
     if "enum" in schema:
-        return " or ".join(f"`{value}`" for value in schema["enum"])
+        return ", ".join(f"`{value}`" for value in schema["enum"])
     if inner := schema.get("items") or schema.get("additionalProperties"):
-        return f"{'list' if 'items' in schema else 'map'} of {_type(inner)}"
+        return f"{'list' if 'items' in schema else 'map'} of {_type(inner, types)}"
     return str(schema["type"])
 
 
-def _settings() -> str:
-    def rows(section: dict[str, Any]) -> Iterator[list[str]]:
-        for key, value in section["properties"].items():
-            default = value.get("default")
-            shown = "" if default in (None, (), [], {}) else f"`{json.dumps(default)}`"
-            shown = "required" if key in section["required"] else shown.replace('"', "")
-            yield [f"`{key}`", _type(value), shown, value.get("description", "")]
+def _nested(
+    schema: dict[str, Any], path: str, types: dict[str, Any]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the sections that a value can hold, each with its path, such as `nics.pools[]`."""
+    name = schema.get("$ref", "").rpartition("/")[2]
+    if name and name not in _SHARED and "properties" in types[name]:
+        yield path, types[name]
+    for choice in schema.get("anyOf", ()):
+        yield from _nested(choice, path, types)
+    if "items" in schema:
+        yield from _nested(schema["items"], f"{path}[]", types)
+    if inner := schema.get("additionalProperties"):
+        yield from _nested(inner, f"{path}.NAME", types)
 
-    header, sections = ["Key", "Type", "Default", "Meaning"], []
-    for name, section in msgspec.json.schema(Config)["$defs"].items():
-        body = _type(section) + "\n"
-        if "properties" in section:
-            body = f"{section['description']}\n\n{_table(header, rows(section))}"
-        sections.append(f"### {name}\n\n{body}")
-    return "\n".join(sections)
+
+def _keys(section: dict[str, Any], prefix: str, types: dict[str, Any]) -> Iterator[list[str]]:
+    """Yields a row for each key of a section and of the sections inside it, by its full path."""
+    for key, value in section["properties"].items():
+        kind, default = _type(value, types), value.get("default")
+        if key in section["required"]:
+            kind += " (required)"
+        elif default not in (None, (), [], {}):
+            kind += f" (`{json.dumps(default)}`)".replace('"', "")
+        nested = list(_nested(value, prefix + key, types))
+        meaning = value.get("description") or " ".join(each["description"] for _, each in nested)
+        yield [f"`{prefix}{key}`", kind, meaning]
+        for path, inner in nested:
+            yield from _keys(inner, f"{path}.", types)
+
+
+def _settings() -> str:
+    types = msgspec.json.schema(Config)["$defs"]
+    header = ["Key", "Type (default)", "Meaning"]
+    tables = [_table(header, _keys(types["Config"], "", types))]
+    for name in _SHARED:
+        table = _table(header, _keys(types[name], "", types))
+        tables.append(f"### {name}\n\n{types[name]['description']}\n\n{table}")
+    return "\n".join(tables)
 
 
 def _flags() -> str:
@@ -56,10 +81,10 @@ def _flags() -> str:
         for flag in serve.command.params:
             assert isinstance(flag, click.Option)
             value = ":".join(flag.default) if isinstance(flag.default, tuple) else flag.default
-            default = f"`{value}`" if isinstance(value, str) else ""
-            yield [f"`{flag.opts[0]}`", f"`{flag.envvar}`", default, flag.help or ""]
+            default = f" (`{value}`)" if isinstance(value, str) else ""
+            yield [f"`{flag.opts[0]}`{default}", flag.help or ""]
 
-    return _table(["Flag", "Variable", "Default", "Meaning"], rows())
+    return _table(["Flag (default)", "Meaning"], rows())
 
 
 def _metrics() -> str:

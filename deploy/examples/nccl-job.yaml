@@ -1,5 +1,5 @@
 # An all-reduce between two nodes over InfiniBand, with 4 GPUs and 4 NICs on each.
-# This has NOT run on real hardware. RoCE also needs the NICs' netdevs in the pod (docs/limits.md).
+# This has NOT run on real hardware. RoCE also needs the NICs' netdevs in the pod (docs/install.md).
 # In the log, "via NET/IB/…/GDRDMA" shows that GPUDirect RDMA is in use.
 apiVersion: v1
 kind: Service

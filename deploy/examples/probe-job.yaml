@@ -1,6 +1,6 @@
 # Measures four idle nodes, and every rail between each two. Every pod prints the whole matrix.
 # Name your own image, set the number of nodes in its three places, and ask for a whole node's
-# devices. This has NOT run on real hardware. See docs/probe.md.
+# devices. This has NOT run on real hardware. See docs/troubleshooting.md.
 apiVersion: v1
 kind: Service
 metadata:

@@ -91,7 +91,7 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 
-# What each plugin writes about its node (docs/publishing.md). Any of the three needs Kubernetes 1.30,
+# What each plugin writes about its node (docs/scheduling.md). Any of the three needs Kubernetes 1.30,
 # for the admission policy that confines the writes.
 publish:
   report: false  # `extender` and `scheduler` turn it on

@@ -1,4 +1,4 @@
-"""Every check. The IDs are public, and docs/doctor.md lists them from here."""
+"""Every check. The IDs are public, and docs/reference.md lists them from here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -4,11 +4,11 @@ from pathlib import Path
 from devplugin.cli import doctor
 from devplugin.tools.doctor.table import CHECKS
 
-PAGE = (Path(__file__).parents[3] / "docs/doctor.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference.md").read_text()
 
 
 def test_the_page_lists_the_checks_of_the_table():
-    section = PAGE.partition("## Checks")[2].partition("\n## ")[0]
+    section = PAGE.partition("## Doctor checks")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `(\w+\.[-\w]+)` \| (.*) \|$", section, re.MULTILINE)
     assert rows == [(check.id, check.looks_for) for check in CHECKS]
 

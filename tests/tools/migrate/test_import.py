@@ -309,6 +309,6 @@ def test_the_charts_values_are_checked_config_by_config():
 
 
 def test_the_manual_lists_every_setting():
-    page = (Path(__file__).parents[3] / "docs" / "importing.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "migration.md").read_text()
     names = [*nvidia.VARIABLES, *(setting.key for setting in nvidia.SETTINGS if setting.key)]
     assert [name for name in names if f"`{name}`" not in page] == []
