@@ -11,8 +11,8 @@ import msgspec
 
 from devplugin.cli import serve
 from devplugin.config import Config
-from devplugin.daemon.metrics import Counts
-from devplugin.daemon.status import Status
+from devplugin.daemon.metrics import Metrics
+from devplugin.daemon.status import PluginStatus
 
 _BLOCK = re.compile(r"(<!-- derived: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # These appear under several keys, so each has one table that those keys link to.
@@ -88,8 +88,8 @@ def _flags() -> str:
 
 
 def _metrics() -> str:
-    counts = Counts()
-    nothing = Status(
+    counts = Metrics()
+    nothing = PluginStatus(
         not_ready=None,
         config_source="",
         config_error=None,

@@ -22,8 +22,9 @@ from devplugin.config import Config, loads
 from devplugin.hardware import Roots
 from devplugin.model import InputError
 from devplugin.model.errors import printable
-from devplugin.node.config_origin import origin
+from devplugin.node.config_origin import NamedConfigs, config_origin
 from devplugin.strategy.registry import Strategies
+from devplugin.system.jobs import Supervisor
 from devplugin.tools.doctor import Options, Report, examine
 from devplugin.tools.doctor.boot import BootReport
 
@@ -124,9 +125,13 @@ async def _examine(
         asked = kubeconfig or node_name or settings.config_map
         if api := kube.connect(kubeconfig, node_name) if asked else None:
             cleanup.push_async_callback(api.close)
-        if source := origin(config, api, settings.config_map):
-            cleanup.push_async_callback(source.close)
-            await source.start(None)
+        node = kube.follow_node(api) if api else None
+        if source := config_origin(config, api, node, settings.config_map):
+            jobs = await cleanup.enter_async_context(Supervisor())
+            jobs.start("the watch of the ConfigMap", source.run)
+            if node and isinstance(source, NamedConfigs):
+                jobs.start("the watch of the Node", node.watch.run)
+            await source.wait(None)
 
         def chosen() -> Config:
             found = source.read() if source else None

@@ -13,10 +13,10 @@ from devplugin.cli.render.json_text import json_text
 from devplugin.health import Tracker
 from devplugin.model import Grants, InputError
 from devplugin.model.errors import unknown
-from devplugin.placement import Assessor, decide, what_if
+from devplugin.placement import Assessor, decide
 from devplugin.placement.companions import all_devices
-from devplugin.placement.explanation import explain
-from devplugin.placement.runner_up import rivals
+from devplugin.placement.explanation import explain, rivals
+from devplugin.placement.request import first_request, free_ids
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
 
@@ -61,7 +61,7 @@ def command(
     conditions = Tracker(None, "").assess(snapshot, settings.health, None, time.time())
     resources = build_resources(snapshot, settings, conditions)
     held = find_devices(resources.machine, busy, "--busy")
-    free = what_if.free_ids(resources, held)
+    free = free_ids(resources, held)
     counts = {
         next(iter(resources.gpu_resources), settings.gpus.resource): gpus,
         next(iter(resources.nic_resources), settings.nics.resource): nics,
@@ -71,7 +71,7 @@ def command(
     if wants.keys() <= slots.keys():
         raise InputError("a pool leaves nothing to choose; ask for GPUs as well")
 
-    decision = decide(what_if.first_request(wants, free, strategy), resources, strategies)
+    decision = decide(first_request(wants, free, strategy), resources, strategies)
     for resource, ids in decision.plan.items():
         if why := resources.placeable[resource].refusal(ids):
             raise InputError(f"the node would refuse this pod: {why}")

@@ -9,10 +9,10 @@ from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
 from devplugin.daemon import logs
-from devplugin.daemon.main import Options, serve
+from devplugin.daemon.main import ServeOptions, serve
 from devplugin.hardware import Roots
-from devplugin.publish import Publish
-from devplugin.system.kubelet_config import CHOICES
+from devplugin.publish.kubelet_config import CHOICES
+from devplugin.publish.publishing import PublishOptions
 
 
 @click.command("serve")
@@ -29,7 +29,7 @@ from devplugin.system.kubelet_config import CHOICES
     default=("/etc/cdi", "/var/run/cdi"),
     help="The runtime's CDI folders; ours goes in the last.",
 )
-@flag("--devinfo-dir", type=PATH, default=str(Options.devinfo_dir), help="For Multus's files.")
+@flag("--devinfo-dir", type=PATH, default=str(ServeOptions.devinfo_dir), help="For Multus's files.")
 @flag(
     "--listen",
     metavar="HOST:PORT",
@@ -83,7 +83,7 @@ def command(
 ) -> None:
     """Offer this node's GPUs and NICs to its kubelet."""
     roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
-    settings = Options(
+    settings = ServeOptions(
         hardware=described(topology) if topology else roots,
         nccl_tree=load_nccl_tree(nccl_topology),
         kubelet_dir=kubelet_dir,
@@ -97,7 +97,7 @@ def command(
         shadow=shadow,
         kubeconfig=kubeconfig,
         node_name=node_name,
-        publish=Publish(
+        publish=PublishOptions(
             report=publish_report,
             labels=publish_labels,
             topology=publish_topology,

@@ -1,4 +1,4 @@
-"""Keeps the files that the runtime and Multus read in step with the offers.
+"""Keeps the files that the runtime and Multus read in step with the node's resources.
 
 None is ever deleted: a container that restarts is given its old CDI names again.
 """
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from devplugin.edits import multus, nics
-from devplugin.node.node import Node
+from devplugin.node.state import Node, NodeState
 from devplugin.system.cdi import CdiSpecs
 from devplugin.system.files import write_atomically
 
@@ -21,6 +21,8 @@ _OUR_SPEC = "devplugin-rdma.json"  # Mellanox's plugin deletes every `nvidia.com
 
 
 class HostFiles:
+    """Writes our CDI spec and Multus's files, and tells the node which CDI devices exist."""
+
     def __init__(
         self, node: Node, cdi_dirs: Sequence[Path], devinfo_dir: Path, read_only: bool
     ) -> None:
@@ -28,27 +30,35 @@ class HostFiles:
         self._node, self._specs = node, CdiSpecs(cdi_dirs)
         self._spec, self._devinfo_dir = cdi_dirs[-1] / _OUR_SPEC, devinfo_dir
         self._failing: set[Path] = set()
+        self._outdated = asyncio.Event()
+        node.subscribe(self._state_changed)
 
     async def run(self) -> None:
-        node = self._node
-        await node.changed.wait()
         while True:
-            node.changed.clear()
-            settings, names = node.config.nics, None
-            files = {
-                self._devinfo_dir / n: t for n, t in multus.device_info(node.resources).items()
-            }
-            if settings.via != "device-specs" and node.snapshot.machine.nics:
-                files[self._spec] = nics.cdi_spec(node.snapshot, settings)
-            if files and not self._read_only:
-                await asyncio.to_thread(self._write, files)
-            if self._spec in files or node.config.gpus.handover.uses_cdi:
-                names = await asyncio.to_thread(self._specs.names)
-            if names != node.resolvable:
-                node.resolve(names)
+            self._outdated.clear()
+            if self._node.state.discovered:
+                await self._update(self._node.state)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
-                    await node.changed.wait()
+                    await self._outdated.wait()
+
+    def _state_changed(self, before: NodeState, now: NodeState) -> None:
+        if now.resources is not before.resources:
+            self._outdated.set()
+
+    async def _update(self, state: NodeState) -> None:
+        settings, names = state.config.nics, None
+        files = {
+            self._devinfo_dir / n: text for n, text in multus.device_info(state.resources).items()
+        }
+        if settings.via != "device-specs" and state.snapshot.machine.nics:
+            files[self._spec] = nics.cdi_spec(state.snapshot, settings)
+        if files and not self._read_only:
+            await asyncio.to_thread(self._write, files)
+        if self._spec in files or state.config.gpus.handover.uses_cdi:
+            names = await asyncio.to_thread(self._specs.names)
+        if names != self._node.state.cdi_names:
+            self._node.observe_cdi_names(names)
 
     def _write(self, files: Mapping[Path, str]) -> None:
         for path, text in files.items():

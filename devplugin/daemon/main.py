@@ -1,4 +1,4 @@
-"""Starts the parts, and runs them until a signal says stop."""
+"""Wires the daemon's parts together, and supervises them until a signal says stop."""
 
 import asyncio
 import contextlib
@@ -6,35 +6,41 @@ import gc
 import logging
 import signal
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from devplugin import kube
 from devplugin.daemon.commands import Commands
 from devplugin.daemon.host_files import HostFiles
-from devplugin.daemon.metrics import Counts
+from devplugin.daemon.metrics import Metrics
 from devplugin.daemon.reporter import Reporter
 from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.view import View
-from devplugin.frontends.deviceplugin import Plugins
-from devplugin.frontends.deviceplugin.admissions import Admissions
-from devplugin.frontends.deviceplugin.allocator import Allocator
+from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.hardware import HardwareTimeouts, Monitor, Roots, gpus_on_bus
 from devplugin.kube.podresources import PodResources
 from devplugin.model import InputError, Snapshot
-from devplugin.node.config_origin import origin
+from devplugin.node.config_origin import NamedConfigs, config_origin
 from devplugin.node.config_source import ConfigSource
-from devplugin.node.node import Node
+from devplugin.node.idle_gate import IdleGate
+from devplugin.node.nvml_release import NvmlRelease
 from devplugin.node.sandbox import Sandbox
+from devplugin.node.state import Node
 from devplugin.node.state_store import StateStore
-from devplugin.publish import IdleGate, Publish, Publishing
+from devplugin.node.store import AllocationStore
+from devplugin.node.timeouts import NodeTimeouts
+from devplugin.publish.publishing import Publishing, PublishOptions
 from devplugin.system import control, http
+from devplugin.system.jobs import Supervisor
 from devplugin.topology.nccl_tree import NcclTree
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ServeOptions:
+    """What `devplugin serve` was told."""
+
     hardware: Roots | Snapshot
     """Where to discover the machine, or a described one."""
     nccl_tree: NcclTree | None = None
@@ -50,90 +56,124 @@ class Options:
     shadow: bool = False
     kubeconfig: Path | None = None
     node_name: str | None = None
-    publish: Publish = field(default_factory=Publish)
-    timeouts: HardwareTimeouts = field(default_factory=HardwareTimeouts)
+    publish: PublishOptions = field(default_factory=PublishOptions)
+    timeouts: NodeTimeouts = field(default_factory=NodeTimeouts)
+    hardware_timeouts: HardwareTimeouts = field(default_factory=HardwareTimeouts)
 
 
-async def serve(options: Options) -> None:
+async def serve(options: ServeOptions) -> None:
     """Returns on SIGTERM or SIGINT. Raises InputError only before it has offered anything."""
     api = kube.connect(options.kubeconfig, options.node_name)
     if options.publish.anything and not api:
         raise InputError("--publish-* needs the API server; give --kubeconfig, or run in a pod")
-    source = ConfigSource(origin(options.config, api, options.config_map), options.state_dir)
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
-    loop.add_signal_handler(signal.SIGINT, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, source.reload)
+    if not api:
+        log.warning("No API server, so what else a container wants has to be guessed")
+    if options.shadow:
+        log.info("In shadow mode: nothing is registered with the kubelet, or published")
+    stop = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    async with contextlib.AsyncExitStack() as cleanup:
-        pods, events, monitor = None, None, None
+    # The jobs stop first: calls that are under way still need what `parts` closes.
+    async with contextlib.AsyncExitStack() as parts, Supervisor() as jobs:
         if api:
-            cleanup.push_async_callback(api.close)
-            pods, events = kube.Pods(api), None if options.shadow else kube.Events(api)
-        else:
-            log.warning("No API server, so what else a container wants has to be guessed")
-        if options.shadow:
-            log.info("In shadow mode: nothing is registered with the kubelet, or published")
-        cleanup.push_async_callback(source.close)
-        await source.start()
-        pod_resources = PodResources(options.kubelet_dir)
-        cleanup.push_async_callback(pod_resources.close)
-        sandbox = await cleanup.enter_async_context(Sandbox())
-        memory = cleanup.enter_context(StateStore(options.state_dir))
-        if isinstance(options.hardware, Roots):
-            monitor = Monitor(options.hardware, memory.machine(), options.timeouts, memory.vitals())
-        has_gpus = isinstance(options.hardware, Roots) and gpus_on_bus(options.hardware)
-
-        admissions, counts = Admissions(pod_resources, pods, memory.ledger()), Counts()
-        cleanup.callback(admissions.close)
-        cleanup.callback(memory.keep_ledger, admissions.holdings.ledger)
-        node = Node(source.current, admissions.holdings, memory, has_gpus, options.nccl_tree)
-        reporter = Reporter(node, counts, events)
-        lulls = IdleGate(Allocator(node, admissions, sandbox, reporter))
-        plugins = Plugins(options.kubelet_dir, lulls)
-        node.on_lists, node.on_health = plugins.advertise, reporter.health_changed
-        shadow = Shadow(node, admissions, sandbox) if options.shadow else None
-        publishing = None
-        if api and pods and options.publish.anything and not options.shadow:
-            publishing = Publishing(
-                options.publish,
-                api,
-                node,
-                admissions,
-                pods,
-                lulls,
-                counts,
-                options.kubelet_dir,
-                options.state_dir,
-                has_gpus,
-            )
-        warnings = publishing.warnings if publishing else tuple
-        view = View(node, admissions.holdings, plugins, source, shadow, warnings)
-        counts.add_gauges(view.status, options.expose_pod_names)
-        commands = Commands(view, admissions, reporter, monitor, memory)
-        await commands.restore_release()
-        if options.listen:
-            routes = http.monitoring(counts.registry, view.not_ready)
-            await cleanup.enter_async_context(http.listening(options.listen, routes))
-        await asyncio.gather(sandbox.load(source.current), admissions.start())
-        if isinstance(options.hardware, Snapshot):
-            node.observe(options.hardware)
-        gc.freeze()  # or a full collection would walk every module while the kubelet waits
-
-        async def follow_config() -> None:
-            async for loaded in source.changes():
-                await sandbox.load(loaded)
-                node.configure(loaded)
-
-        jobs = [node.run(), admissions.poll(), follow_config()]
-        files = HostFiles(node, options.cdi_dirs, options.devinfo_dir, read_only=options.shadow)
-        jobs += [files.run(), (shadow or plugins).run()]
-        jobs += [control.serve(options.state_dir, commands.answer)]
-        jobs += [part.run() for part in (pods, events, publishing) if part]
-        jobs += [monitor.run(node.observe)] if monitor else []
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in jobs]
-            await stop.wait()
-            for task in tasks:
-                task.cancel()
+            parts.push_async_callback(api.close)
+        await _start(options, api, parts, jobs)
+        await stop.wait()
     log.info("Stopped")
+
+
+async def _start(
+    options: ServeOptions, api: kube.Api | None, parts: contextlib.AsyncExitStack, jobs: Supervisor
+) -> None:
+    hardware, state_dir, timeouts = options.hardware, options.state_dir, options.timeouts
+    publishes = options.publish.anything and not options.shadow
+
+    # The config, and the watches that it and the rest need.
+    pods, node_object = (kube.Pods(api), kube.follow_node(api)) if api else (None, None)
+    origin = config_origin(options.config, api, node_object, options.config_map)
+    source = ConfigSource(origin, state_dir)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, source.reload)
+    if pods:
+        jobs.start("the watch of the pods", pods.run)
+    if node_object and (publishes or isinstance(origin, NamedConfigs)):
+        jobs.start("the watch of the Node", node_object.watch.run)
+    if origin:
+        jobs.start("the watch of the ConfigMap", origin.run)
+    await source.start()
+
+    # The node's state.
+    pod_resources = await parts.enter_async_context(PodResources(options.kubelet_dir))
+    store = await parts.enter_async_context(
+        AllocationStore(state_dir, pod_resources, pods, timeouts, read_only=options.shadow)
+    )
+    state_store = parts.enter_context(StateStore(state_dir))
+    sandbox = await parts.enter_async_context(Sandbox(timeouts.source_seconds))
+    has_gpus = isinstance(hardware, Roots) and gpus_on_bus(hardware)
+    node = Node(source.current, store, state_store, timeouts, has_gpus, options.nccl_tree)
+    monitor, release = None, None
+    if isinstance(hardware, Roots):
+        monitor = Monitor(
+            hardware, state_store.machine(), options.hardware_timeouts, state_store.vitals()
+        )
+        release = NvmlRelease(monitor, state_dir, state_store.boot_id, timeouts.tick_seconds)
+        await release.follow()
+
+    # Those who act on it.
+    metrics, idle_gate = Metrics(), IdleGate()
+    events = kube.Events(api) if api and not options.shadow else None
+    reporter = Reporter(node, metrics, events)
+    front_end: DevicePlugin | Shadow
+    if options.shadow:
+        front_end = Shadow(node, store, sandbox)
+    else:
+        front_end = DevicePlugin(
+            options.kubelet_dir, node, store, pods, sandbox, reporter, idle_gate, timeouts
+        )
+    host_files = HostFiles(node, options.cdi_dirs, options.devinfo_dir, read_only=options.shadow)
+    publishing = None
+    if api and pods and node_object and publishes:
+        publishing = Publishing(
+            options.publish,
+            api,
+            node_object,
+            pods,
+            pod_resources,
+            node,
+            store,
+            idle_gate,
+            metrics.writes,
+            options.kubelet_dir,
+        )
+    view = View(node, front_end, source, jobs, publishing)
+    commands = Commands(view, store, reporter.history, monitor, release)
+    metrics.add_gauges(view.status, options.expose_pod_names)
+    if options.listen:
+        routes = http.monitoring(metrics.registry, view.not_ready)
+        await parts.enter_async_context(http.listening(options.listen, routes))
+
+    await asyncio.gather(sandbox.load(source.current), store.start())
+    if isinstance(hardware, Snapshot):
+        node.observe(hardware)
+    gc.freeze()  # or a full collection would walk every module while the kubelet waits
+
+    jobs.start("the device plugin", front_end.run)
+    jobs.start("the health check", node.run)
+    jobs.start("the reconciling of allocations", store.keep_reconciled)
+    jobs.start("the saving of allocations", store.keep_saved)
+    jobs.start("the reloading of the config", partial(_follow_config, source, sandbox, node))
+    jobs.start("the writing of CDI and Multus files", host_files.run)
+    jobs.start("the control socket", partial(control.serve, state_dir, commands.answer))
+    if monitor and release:
+        jobs.start("the hardware monitor", partial(monitor.run, node.observe))
+        jobs.start("the release of NVML", release.run)
+    if events:
+        jobs.start("the posting of Events", events.run)
+    if publishing:
+        jobs.start("the publishing", partial(publishing.run, state_dir))
+
+
+async def _follow_config(source: ConfigSource, sandbox: Sandbox, node: Node) -> None:
+    async for loaded in source.changes():
+        await sandbox.load(loaded)
+        node.configure(loaded)

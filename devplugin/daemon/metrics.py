@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from devplugin.daemon.status import Status
+from devplugin.daemon.status import PluginStatus
 from devplugin.model import NvmlState
 from devplugin.placement import Cause, Outcome
 
@@ -22,8 +22,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 3)
 _DEVICE = ("resource", "device", "name")
 
 
-class Counts:
-    """What has happened."""
+class Metrics:
+    """The plugin's registry, with the counters and histograms of what has happened."""
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -64,7 +64,7 @@ class Counts:
         self._pairs.inc(pairs)
         self._possible_pairs.inc(max(pairs, ideal.gpudirect_pairs) if ideal else pairs)
 
-    def add_gauges(self, status: Callable[[], Status], pod_names: bool) -> None:
+    def add_gauges(self, status: Callable[[], PluginStatus], pod_names: bool) -> None:
         self.registry.register(_Gauges(status, pod_names))
         ProcessCollector(registry=self.registry)
 
@@ -80,7 +80,7 @@ class Counts:
 class _Gauges(Collector):
     """What is so now. Read afresh at each scrape, so that no series outlives its subject."""
 
-    def __init__(self, status: Callable[[], Status], pod_names: bool) -> None:
+    def __init__(self, status: Callable[[], PluginStatus], pod_names: bool) -> None:
         self._status, self._pod_names = status, pod_names
 
     def collect(self) -> Iterator[Metric]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from devplugin.daemon.status import Status
+from devplugin.daemon.status import PluginStatus
 from devplugin.model import InputError
 from devplugin.system import control
 
@@ -35,7 +35,7 @@ Command = GetStatus | Clear | ReleaseNvml | ResumeNvml
 class Reply(msgspec.Struct, frozen=True):
     error: str | None = None
     message: str = ""
-    status: Status | None = None
+    status: PluginStatus | None = None
 
 
 def send(state_dir: Path, command: Command) -> Reply:

@@ -1,26 +1,74 @@
-"""Turns decisions and changes of health into log lines, metrics, Events and recent history."""
+"""Turns decisions and changes of state into log lines, metrics, Events and recent history."""
 
 import asyncio
 import logging
+import time
+from collections import deque
 from dataclasses import dataclass, field
 
-from devplugin.daemon.history import History
-from devplugin.daemon.metrics import Counts
-from devplugin.edits import nccl
-from devplugin.frontends.deviceplugin import CALL_SECONDS
+from devplugin.daemon.metrics import Metrics
+from devplugin.edits.nics import nccl_selection
 from devplugin.frontends.deviceplugin.attribution import SAME_CONTAINER_SECONDS
 from devplugin.kube import Events
 from devplugin.model import Condition, Container, Device, Grants
-from devplugin.node.node import Node
-from devplugin.placement import Assessor, Decision, Outcome
+from devplugin.node.state import Node, NodeState
+from devplugin.node.timeouts import CALL_SECONDS
+from devplugin.placement import Assessor, Decision, Outcome, third_party_strategies
 from devplugin.placement.companions import all_devices, companions
+from devplugin.placement.explanation import Explanation, explain, rivals
 from devplugin.resources import Mode
 
 log = logging.getLogger(__name__)
 
+_HISTORY_LENGTH = 20
+_SEARCH_SECONDS = 2
+
+
+@dataclass
+class _Entry:
+    time: float
+    outcome: Outcome
+    explanation: Explanation | None = None
+
+
+class History:
+    """The latest placements, explained when someone asks."""
+
+    def __init__(self) -> None:
+        self._entries: deque[_Entry] = deque(maxlen=_HISTORY_LENGTH)
+
+    def add(self, outcome: Outcome) -> None:
+        self._entries.append(_Entry(time.time(), outcome))
+
+    async def explanations(self) -> list[Explanation]:
+        """Oldest first. Those for which time runs out have no runner-up yet."""
+        entries, deadline = list(self._entries), time.monotonic() + _SEARCH_SECONDS
+        for entry in reversed(entries):
+            entry.explanation = entry.explanation or await _with_runner_up(entry, deadline)
+        return [entry.explanation or explain(entry.outcome, (), entry.time) for entry in entries]
+
+
+async def _with_runner_up(entry: _Entry, deadline: float) -> Explanation | None:
+    outcome = entry.outcome
+    if any(
+        third_party_strategies(decision.request, outcome.resources, outcome.strategies)
+        for decision in outcome.decisions
+    ):
+        return None  # never in this process
+    found: list[Decision] = []
+    searches = rivals(outcome)
+    while (started := time.monotonic()) < deadline:
+        if (rival := next(searches, None)) is None:
+            return explain(outcome, found, entry.time)
+        found.append(rival)
+        await asyncio.sleep(2 * (time.monotonic() - started))  # the kubelet comes first
+    return None
+
 
 @dataclass
 class _Admitting:
+    """A container that has had some of its Allocate calls. It is reported after the last."""
+
     container: Container
     holds: Grants = field(default_factory=dict)
     decisions: list[Decision] = field(default_factory=list)
@@ -28,24 +76,27 @@ class _Admitting:
 
 
 class Reporter:
-    def __init__(self, node: Node, counts: Counts, events: Events | None) -> None:
+    """The observer of a front end's answers, and of the node's state."""
+
+    def __init__(self, node: Node, metrics: Metrics, events: Events | None) -> None:
         self.history = History()
-        self._node, self._counts, self._events = node, counts, events
-        self._assessor = Assessor(node.resources, node.strategies)
+        self._node, self._metrics, self._events = node, metrics, events
+        self._assessor = Assessor(node.state.resources, node.state.strategies)
         self._admitting: _Admitting | None = None
+        node.subscribe(self._state_changed)
 
     def decided(self, decision: Decision, seconds: float, list_seconds: float) -> None:
-        self._counts.call_seconds.labels("GetPreferredAllocation").observe(seconds)
-        self._counts.list_seconds.observe(list_seconds)
+        self._metrics.call_seconds.labels("GetPreferredAllocation").observe(seconds)
+        self._metrics.list_seconds.observe(list_seconds)
         for fallback in decision.fallbacks:
-            self._counts.fallbacks.labels(fallback.cause).inc()
+            self._metrics.fallbacks.labels(fallback.cause).inc()
             log.warning("%s: %s: %s", decision.request.container, fallback.cause, fallback.detail)
 
     def allocated(
         self, container: Container, holds: Grants, decision: Decision | None, seconds: float
     ) -> None:
-        self._counts.call_seconds.labels("Allocate").observe(seconds)
-        ours = self._node.resources.advertised.keys()
+        self._metrics.call_seconds.labels("Allocate").observe(seconds)
+        ours = self._node.state.resources.advertised.keys()
         if len(ours & holds.keys()) <= 1:
             self._conclude()
         current = self._admitting = self._admitting or _Admitting(container)
@@ -62,7 +113,26 @@ class Reporter:
     def refused(self, container: Container, why: str) -> None:
         self._warn_pod(container, "AllocationRefused", f"is refused: {why}")
 
-    def health_changed(self, device: Device, condition: Condition | None) -> None:
+    def _state_changed(self, before: NodeState, now: NodeState) -> None:
+        old, new = before.resources, now.resources
+        if old is new:
+            return
+        for warning in new.warnings:
+            if warning not in old.warnings:
+                log.warning("%s", warning)
+        for name, advertised in new.advertised.items():
+            was = None if name in before.unverified else old.advertised.get(name)
+            is_news = was is None or advertised.entries.keys() != was.entries.keys()
+            if is_news and name not in now.unverified:
+                names = " ".join(device.name for device in advertised.members)
+                log.info("Offering %d of %s: %s", len(advertised.entries), name, names)
+        for device in new.machine.devices.values():
+            verdicts = [each.conditions.get(device.id) for each in (old, new)]
+            changed = len({found and (found.healthy, found.reason) for found in verdicts}) > 1
+            if changed and device.id not in new.left_out:
+                self._health_changed(device, verdicts[1])
+
+    def _health_changed(self, device: Device, condition: Condition | None) -> None:
         if condition is None:
             reason, message = "DeviceRecovered", f"{device} is healthy again"
         else:
@@ -79,7 +149,7 @@ class Reporter:
             return
         if current.timer:
             current.timer.cancel()
-        container, resources = current.container, self._node.resources
+        container, resources = current.container, self._node.state.resources
         if (
             container.pod_spec
             and not container.wants.keys() & resources.advertised.keys() <= current.holds.keys()
@@ -87,10 +157,10 @@ class Reporter:
             log.info("%s: its admission ended half way", container)
             return
         if self._assessor.resources is not resources:
-            self._assessor = Assessor(resources, self._node.strategies)
+            self._assessor = Assessor(resources, self._node.state.strategies)
         outcome = self._assessor.outcome(container, current.holds, current.decisions)
         self.history.add(outcome)
-        self._counts.placed(outcome)
+        self._metrics.placed(outcome)
         names = " ".join(name for names in outcome.names.values() for name in names)
         log.info("%s: %s, chosen by %s", container, names, outcome.strategy)
         if shortfall := "; ".join(outcome.shortfall):
@@ -104,7 +174,7 @@ class Reporter:
         """A container keeps its NICs for life, so it never gets those that are out now."""
         resources, container = outcome.resources, outcome.container
         due = (
-            companions(self._node.healthy_resources, container, outcome.holds)
+            companions(self._node.state.healthy_resources, container, outcome.holds)
             if resources.conditions
             else {}
         )
@@ -143,7 +213,7 @@ class Reporter:
         others = [nic.name for nic in machine.nics if nic.id not in granted]
         if not spec or spec.nccl_ib_hca is None or len(others) == len(machine.nics):
             return
-        if wrong := nccl.selected(spec.nccl_ib_hca, others):
+        if wrong := nccl_selection(spec.nccl_ib_hca, others):
             message = (
                 f"sets its own NCCL_IB_HCA, which selects NICs that it was not granted: "
                 f"{' '.join(wrong)}. Remove the variable to get the right value."

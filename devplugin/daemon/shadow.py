@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Mapping
 
-from devplugin.frontends.deviceplugin.admissions import Admissions
 from devplugin.model import Grants, PodName
-from devplugin.node.node import Node
 from devplugin.node.sandbox import Sandbox
-from devplugin.placement.comparison import Comparison, compare, replay
+from devplugin.node.state import Node
+from devplugin.node.store import AllocationStore
+from devplugin.placement.outcome import Comparison, compare, replay
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +16,20 @@ _Key = tuple[PodName, str, frozenset[tuple[str, frozenset[str]]]]
 
 
 class Shadow:
-    def __init__(self, node: Node, admissions: Admissions, sandbox: Sandbox) -> None:
-        self._node, self._admissions, self._sandbox = node, admissions, sandbox
+    """Compares each running container's devices with those that we would have chosen."""
+
+    def __init__(self, node: Node, store: AllocationStore, sandbox: Sandbox) -> None:
+        self._node, self._store, self._sandbox = node, store, sandbox
         self._judged: Mapping[_Key, Comparison] = {}
-        self._resources = node.resources
+        self._resources = node.state.resources
         self._lock = asyncio.Lock()
 
     @property
     def comparisons(self) -> list[Comparison]:
         return sorted(self._judged.values(), key=lambda each: (each.pod, each.container))
+
+    def not_ready(self) -> str | None:
+        return None if self._store.reconciled else "the kubelet's PodResources does not answer"
 
     async def run(self) -> None:
         while True:
@@ -34,9 +39,11 @@ class Shadow:
     async def update(self) -> None:
         """A container is judged by what was free when we first saw it, until the offers change."""
         async with self._lock:
-            before = self._judged if self._resources is self._node.resources else {}
-            self._resources, judged = self._node.resources, {}
-            for pod, containers in self._admissions.listing.items():
+            if (listing := self._store.listing) is None:
+                return
+            before = self._judged if self._resources is self._node.state.resources else {}
+            self._resources, judged = self._node.state.resources, {}
+            for pod, containers in listing.items():
                 for name, holds in containers.items():
                     key = pod, name, frozenset(holds.items())
                     if found := before.get(key) or await self._judge(pod, name, holds):
@@ -46,13 +53,15 @@ class Shadow:
             self._judged = judged
 
     async def _judge(self, pod: PodName, container: str, holds: Grants) -> Comparison | None:
-        resources, spec = self._resources, self._admissions.specs.get(pod)
+        resources, spec = self._resources, self._store.specs.get(pod)
         if not holds or (spec and spec.finished):
             return None
-        free = {r: self._admissions.holdings.free(each) for r, each in resources.placeable.items()}
+        free = {
+            r: self._store.allocations.likely_free(each) for r, each in resources.placeable.items()
+        }
         if not (request := replay(resources, holds, free, spec.strategy if spec else None)):
             return None
-        decision = await self._sandbox.decide(request, resources, self._node.strategies)
+        decision = await self._sandbox.decide(request, resources, self._node.state.strategies)
         return compare(pod, container, holds, decision, resources)
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from devplugin.model import Condition, NvmlState
-from devplugin.placement.comparison import Comparison
 from devplugin.placement.explanation import Explanation
+from devplugin.placement.outcome import Comparison
 from devplugin.resources import Mode
 
 
@@ -36,7 +36,9 @@ class DeviceStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status:
+class PluginStatus:
+    """All that the running plugin knows."""
+
     version: int = 1
     not_ready: str | None
     config_source: str

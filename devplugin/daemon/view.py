@@ -1,51 +1,51 @@
-"""The plugin's state as one value, which `status` prints and the gauges are read from."""
+"""The plugin's status as one value, which `status` prints and the gauges are read from."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from devplugin.daemon.shadow import Shadow
-from devplugin.daemon.status import DeviceStatus, ResourceStatus, Status
-from devplugin.frontends.deviceplugin import Plugins
+from devplugin.daemon.status import DeviceStatus, PluginStatus, ResourceStatus
+from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.node.config_source import ConfigSource
-from devplugin.node.conflicts import holders
-from devplugin.node.holdings import Holdings
-from devplugin.node.node import Node
+from devplugin.node.state import Node, NodeState
+from devplugin.publish.publishing import Publishing
 from devplugin.resources import ACCOMPANYING, AdvertisedResource
+from devplugin.system.jobs import Supervisor
 
 
 @dataclass(frozen=True)
 class View:
+    """Reads the daemon's parts. Under `--shadow`, the shadow stands in for the front end."""
+
     node: Node
-    holdings: Holdings
-    plugins: Plugins
+    front_end: DevicePlugin | Shadow
     source: ConfigSource
-    shadow: Shadow | None
-    more_warnings: Callable[[], Iterable[str]] = tuple
+    jobs: Supervisor
+    publishing: Publishing | None
 
     def not_ready(self) -> str | None:
-        if self.shadow:
-            return None if self.holdings.listed else "the kubelet's PodResources does not answer"
-        streaming = self.plugins.streaming
-        if not streaming:
-            return "there is no device to offer"
-        if unwatched := [resource for resource, live in streaming.items() if not live]:
-            return f"the kubelet is not watching {', '.join(unwatched)}"
-        return None
+        return self.jobs.broken() or self.front_end.not_ready()
 
-    def status(self) -> Status:
-        return Status(
+    def status(self) -> PluginStatus:
+        state, front_end = self.node.state, self.front_end
+        return PluginStatus(
             not_ready=self.not_ready(),
             config_source=self.source.current.source,
             config_error=self.source.error,
-            nvml=None if self.node.snapshot.described else self.node.snapshot.nvml,
-            resources=list(self._resources(self.plugins.streaming)),
-            devices=list(self._devices()),
-            warnings=[*self.node.resources.warnings, *self.more_warnings()],
-            shadow=self.shadow.comparisons if self.shadow else None,
+            nvml=None if state.snapshot.described else state.snapshot.nvml,
+            resources=list(self._resources(state)),
+            devices=list(_devices(state)),
+            warnings=[
+                *state.resources.warnings,
+                *self.jobs.warnings(),
+                *(self.publishing.warnings() if self.publishing else ()),
+            ],
+            shadow=front_end.comparisons if isinstance(front_end, Shadow) else None,
         )
 
-    def _resources(self, streaming: Mapping[str, bool]) -> Iterator[ResourceStatus]:
-        for name, advertised in self.node.resources.advertised.items():
+    def _resources(self, state: NodeState) -> Iterator[ResourceStatus]:
+        streaming = {} if isinstance(self.front_end, Shadow) else self.front_end.endpoints.streaming
+        for name, advertised in state.resources.advertised.items():
             yield ResourceStatus(
                 name=name,
                 mode=advertised.mode,
@@ -54,23 +54,24 @@ class View:
                 else None,
                 watched=streaming.get(name, False),
                 total=len(advertised.entries),
-                healthy=sum(entry.healthy for entry in advertised.entries.values()),
-                free=len(self.holdings.free(advertised)),
+                healthy=len(advertised.healthy_ids),
+                free=len(state.allocations.free(advertised)),
             )
 
-    def _devices(self) -> Iterator[DeviceStatus]:
-        resources = self.node.resources
-        members = {name: advertised.members for name, advertised in resources.advertised.items()}
-        members[ACCOMPANYING] = resources.accompanying
-        claims = holders(self.holdings.claims(), resources.machine)
-        for device in resources.machine.devices.values():
-            condition = resources.conditions.get(device.id)
-            yield DeviceStatus(
-                id=device.id,
-                name=device.name,
-                resources=[name for name in members if device in members[name]],
-                left_out=resources.left_out.get(device.id),
-                healthy=condition is None or condition.healthy,
-                condition=condition,
-                holders=sorted({str(c.pod) for c in claims.get(device.id, ()) if c.pod}),
-            )
+
+def _devices(state: NodeState) -> Iterator[DeviceStatus]:
+    resources = state.resources
+    members = {name: advertised.members for name, advertised in resources.advertised.items()}
+    members[ACCOMPANYING] = resources.accompanying
+    held = state.allocations.by_device(resources.machine)
+    for device in resources.machine.devices.values():
+        condition = resources.conditions.get(device.id)
+        yield DeviceStatus(
+            id=device.id,
+            name=device.name,
+            resources=[name for name in members if device in members[name]],
+            left_out=resources.left_out.get(device.id),
+            healthy=condition is None or condition.healthy,
+            condition=condition,
+            holders=sorted({str(each.pod) for each in held.get(device.id, ()) if each.pod}),
+        )

@@ -4,10 +4,11 @@ from collections.abc import Set
 
 from devplugin.config import Config
 from devplugin.edits import gpus, nics
-from devplugin.edits.records import ContainerEdits, DeviceNode, Grant, Mount
+from devplugin.edits.grant import Grant, describe_grant
+from devplugin.edits.values import ContainerEdits, DeviceNode, Mount
 from devplugin.model import Snapshot
 
-__all__ = ["ContainerEdits", "DeviceNode", "Grant", "Mount", "edits_for"]
+__all__ = ["ContainerEdits", "DeviceNode", "Grant", "Mount", "describe_grant", "edits_for"]
 
 
 def edits_for(

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Set
 from pathlib import PurePosixPath
 
 from devplugin.config import GpuHandover
-from devplugin.edits import cdi
-from devplugin.edits.records import ContainerEdits, DeviceNode, Grant, Mount
+from devplugin.edits.grant import Grant
+from devplugin.edits.values import ContainerEdits, DeviceNode, Mount, cdi_edits
 from devplugin.model import Gpu, Snapshot
 from devplugin.model.snapshot import CONTROL_NODES, IMEX_CHANNEL
 from devplugin.resources import AdvertisedDevice
@@ -33,7 +33,7 @@ def edits_for(
             names.append(channel)
         elif imex:
             made |= _nodes([IMEX_CHANNEL], settings)
-        made |= cdi.naming(names, settings.via, settings.cdi_annotation_prefix, grant.resource)
+        made |= cdi_edits(names, settings.via, settings.cdi_annotation_prefix, grant.resource)
     only_cdi = all(way.startswith("cdi-") for way in settings.via)
     if settings.device_specs and not only_cdi and not snapshot.described:
         control = filter(snapshot.nvidia_nodes.__contains__, CONTROL_NODES)

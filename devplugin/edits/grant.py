@@ -6,23 +6,41 @@ the list. Without the pod's spec nobody knows which that is, and the NICs are li
 resource alone can bring any.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from devplugin.edits import Grant
 from devplugin.model import Container, Grants, Nic
 from devplugin.model.pci import pci_order
-from devplugin.placement.companions import companions, is_accompanied
 from devplugin.resources import ACCOMPANYING, AdvertisedDevice, Resources
 
 
-def grant(
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Grant:
+    """The devices that one Allocate answer opens, and those that it lists.
+
+    They are in PCI order, so that equal nodes list their rails alike.
+    """
+
+    resource: str
+    gpus: Sequence[AdvertisedDevice] = ()
+    """One entry for each GPU or MIG instance that this answer opens."""
+    nics: Sequence[Nic] = ()
+    all_gpus: Sequence[AdvertisedDevice] = ()
+    """All the container's, if this answer is the one to list them."""
+    all_nics: Sequence[Nic] = ()
+    memory_mib: int = 0
+    multus: bool = False
+
+
+def describe_grant(
     resources: Resources,
     container: Container,
     holds: Grants,
+    companions: Mapping[str, Sequence[Nic]],
     resource: str,
     granted: Sequence[AdvertisedDevice],
 ) -> Grant:
-    """`holds` includes this grant. `granted` is empty for a pool."""
+    """`holds` includes this grant, and brings the `companions`. `granted` is empty for a pool."""
     wanted = container.wants.keys() if container.pod_spec else {resource}
     to_come = wanted - holds.keys()
     gpus_to_come = not to_come.isdisjoint(resources.gpu_resources)
@@ -35,22 +53,21 @@ def grant(
     ]
 
     # NICs that follow the GPUs come with the first answer that knows them all.
-    extra = companions(resources, container, holds)
     following = {
         r for r, pool in resources.pools.items() if pool.near and container.pod_spec and r in wanted
     }
-    following |= {ACCOMPANYING} if is_accompanied(resources, container) else set()
+    following |= {ACCOMPANYING} if resources.accompanies(container) else set()
     gpus = _gpus(granted)
     due = following - to_come if gpus else {resource}
     due -= following if gpus_to_come else set()
-    nics = _in_order([*_nics(granted), *(nic for r in due for nic in extra.get(r, ()))])
+    nics = _in_order([*_nics(granted), *(nic for r in due for nic in companions.get(r, ()))])
 
     all_nics = []
     if not container.pod_spec:
         all_nics = nics if _has_one_source(resources) else []
     elif nics and to_come.isdisjoint(resources.nic_resources) and not (following and gpus_to_come):
         all_nics = _in_order(
-            [*nics, *_nics(earlier), *(n for each in extra.values() for n in each)]
+            [*nics, *_nics(earlier), *(n for each in companions.values() for n in each)]
         )
     # A call that we only presume may never come, and a CUDA image without the list has every GPU.
     lists_gpus = gpus and (container.presumed or not gpus_to_come)

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 
 from devplugin.config import Config, Nics
-from devplugin.edits import cdi, multus
-from devplugin.edits.records import ContainerEdits, DeviceNode, Grant
+from devplugin.edits import multus
+from devplugin.edits.grant import Grant
+from devplugin.edits.values import ContainerEdits, DeviceNode, cdi_edits
 from devplugin.model import Nic, Snapshot
 
 CDI_KIND = "devplugin/rdma"
@@ -28,7 +29,7 @@ def edits_for(
     # Until our spec is on the host, plain device nodes give the same.
     if settings.via != "device-specs" and all(name in resolvable for name in names):
         prefix = config.gpus.handover.cdi_annotation_prefix
-        return made | cdi.naming(names, [settings.via], prefix, f"{grant.resource} nics")
+        return made | cdi_edits(names, [settings.via], prefix, f"{grant.resource} nics")
     paths = _paths(grant.nics, settings, snapshot)
     return made | ContainerEdits(
         device_nodes=tuple(DeviceNode(container_path=path, host_path=path) for path in paths)
@@ -84,3 +85,19 @@ def _paths(nics: Sequence[Nic], settings: Nics, snapshot: Snapshot) -> list[str]
     if snapshot.rdma_cm:
         names.append("rdma_cm")
     return [f"/dev/infiniband/{name}" for name in names]
+
+
+def nccl_selection(value: str, names: Iterable[str]) -> list[str]:
+    """Those of `names` that a pod's own `NCCL_IB_HCA`, which overrides ours, makes NCCL use.
+
+    `^` inverts, `=` matches exactly, and otherwise an entry is a prefix.
+    """
+    inverted = value.startswith("^")
+    value = value.removeprefix("^")
+    exact = value.startswith("=")
+    entries = [entry.partition(":")[0] for entry in value.removeprefix("=").split(",") if entry]
+
+    def listed(name: str) -> bool:
+        return not entries or any(name == e if exact else name.startswith(e) for e in entries)
+
+    return [name for name in names if listed(name) != inverted]

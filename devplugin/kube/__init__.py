@@ -1,4 +1,7 @@
-"""The Kubernetes API server. Its client library is loaded only once there is a server to use."""
+"""Clients of the API server, and in `podresources` of the kubelet.
+
+The API server's client library is loaded only once there is a server to use.
+"""
 
 from devplugin.kube.api import Api, ApiError
 from devplugin.kube.credentials import connect

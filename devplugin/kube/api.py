@@ -20,7 +20,9 @@ class ApiError(Exception):
         self.code = code
 
 
-class Status(msgspec.Struct):
+class ApiStatus(msgspec.Struct):
+    """The body of a refusal, or of a watch's ERROR event."""
+
     code: int | None = None
     message: str = ""
 
@@ -29,6 +31,8 @@ class Status(msgspec.Struct):
 
 
 class Api:
+    """A client of the API server. Every failure is an ApiError."""
+
     def __init__(self, http: "httpx2.AsyncClient", node_name: str) -> None:
         self.node_name = node_name
         self._http = http
@@ -86,10 +90,10 @@ class Api:
 
 def _refusal(code: int, body: bytes) -> ApiError:
     try:
-        message = msgspec.json.decode(body, type=Status).message
+        message = msgspec.json.decode(body, type=ApiStatus).message
     except ValueError:
         message = body.decode(errors="replace")
-    return Status(code, message).error()
+    return ApiStatus(code, message).error()
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

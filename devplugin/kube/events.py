@@ -20,6 +20,8 @@ _PAUSE_SECONDS = 1.0  # between posts after a burst, for every node shares the A
 
 
 class Events:
+    """A queue of Events, which `run` posts."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._waiting: asyncio.Queue[dict[str, Any]] = asyncio.Queue(_MOST_WAITING)

@@ -1,7 +1,8 @@
-"""Single objects that we follow: this node, its topology, and the ConfigMap."""
+"""The single objects that we follow and write: this Node, its topology, and the ConfigMap."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
@@ -11,6 +12,12 @@ from devplugin.kube.api import Api
 from devplugin.kube.watch import Watch
 
 T = TypeVar("T")
+
+MANAGER = "devplugin"
+"""Our name in an object's `managedFields`."""
+NODES = "/api/v1/nodes"
+TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
+_WRITE_SECONDS = 10
 
 
 class ManagedFields(msgspec.Struct, rename="camel"):
@@ -39,7 +46,9 @@ class Metadata(msgspec.Struct, rename="camel"):
         return found - {"ancient-changes"}  # what it calls the oldest, beyond ten managers
 
 
-class Node(msgspec.Struct):
+class NodeObject(msgspec.Struct):
+    """What we read of a Node."""
+
     metadata: Metadata
 
 
@@ -54,11 +63,15 @@ class ConfigMap(msgspec.Struct):
 
 
 class Followed(Generic[T]):
+    """One object, kept up to date while `watch` runs."""
+
     def __init__(self, api: Api, path: str, name: str, shape: type[T]) -> None:
         self.latest: T | None = None
         """As last seen. It stays when the object is deleted, or the API server goes."""
         query = {"fieldSelector": f"metadata.name={name}"}
-        self.watch = Watch(api, path, query, shape, self, what=f"{shape.__name__} {name}")
+        self.watch = Watch(
+            api, path, query, shape, self, what=f"{shape.__name__.removesuffix('Object')} {name}"
+        )
 
     def replace(self, objects: list[T]) -> None:
         for only in objects:
@@ -72,7 +85,7 @@ class Followed(Generic[T]):
 
 
 class Mirrored(Followed[T]):
-    """For an object that we write to: `latest` is None while there is none."""
+    """A followed object whose absence matters: `latest` is None while there is none."""
 
     listed = False
 
@@ -83,10 +96,32 @@ class Mirrored(Followed[T]):
         self.latest = None
 
 
-def follow_node(api: Api) -> Followed[Node]:
-    return Followed(api, "/api/v1/nodes", api.node_name, Node)
+def follow_node(api: Api) -> Mirrored[NodeObject]:
+    return Mirrored(api, NODES, api.node_name, NodeObject)
 
 
 def follow_config_map(api: Api, namespace: str, name: str) -> Followed[ConfigMap]:
     path = f"/api/v1/namespaces/{quote(namespace, safe='')}/configmaps"
     return Followed(api, path, name, ConfigMap)
+
+
+@dataclass(frozen=True)
+class Write:
+    """A write to the object of `collection` that is named after this node.
+
+    It is a value, so that a caller can plan one, compare it with the last, and send it.
+    """
+
+    method: str
+    collection: str
+    body: dict[str, Any]
+    version: str | None = field(default=None, compare=False)
+    """If the object has moved on from this one, the write fails with a conflict."""
+
+    async def send(self, api: Api) -> None:
+        path = self.collection if self.method == "POST" else f"{self.collection}/{api.node_name}"
+        body, query = dict(self.body), {"fieldManager": MANAGER}
+        if self.version:
+            key = "preconditions" if self.method == "DELETE" else "metadata"
+            body[key] = {**body.get(key, {}), "resourceVersion": self.version}
+        await api.send(self.method, path, query, body, _WRITE_SECONDS)

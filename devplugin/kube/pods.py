@@ -1,10 +1,12 @@
 """The specs of this node's pods, kept by a watch and topped up by direct gets."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from urllib.parse import quote
 
 from msgspec import DecodeError
@@ -19,8 +21,6 @@ log = logging.getLogger(__name__)
 
 _HEAD_START_SECONDS = 0.002
 _CONCURRENT_GETS = 8
-# No watch may ever tell us that a fetched pod was deleted.
-_FETCHED_LIFE_SECONDS = 60.0
 
 
 async def get_pod(api: Api, name: PodName, seconds: float) -> Pod:
@@ -30,6 +30,8 @@ async def get_pod(api: Api, name: PodName, seconds: float) -> Pod:
 
 @dataclass(eq=False)
 class _Fetch:
+    """One call of `Pods.fetch`. Either the watch or a get may settle each name."""
+
     missing: set[PodName]
     deleted_uids: set[str] = field(default_factory=set)
     done: asyncio.Event = field(default_factory=asyncio.Event)
@@ -49,11 +51,16 @@ class _Fetch:
 
 
 class Pods:
-    def __init__(self, api: Api) -> None:
-        self._api = api
+    """A cache of this node's pods, kept while `run` runs."""
+
+    def __init__(self, api: Api, fetched_life_seconds: float = 60) -> None:
+        """A pod that only a get has shown expires, since no watch may ever report its deletion."""
+        self._api, self._fetched_life_seconds = api, fetched_life_seconds
         query = {"fieldSelector": f"spec.nodeName={api.node_name}"}
         what = f"the pods of node {api.node_name}"
         self._watch = Watch(api, "/api/v1/pods", query, Pod, self, what=what)
+        self.tried = self._watch.tried
+        """Set once the first list has come, or has failed."""
         self._specs: dict[PodName, PodSpec] = {}
         self._expiries: dict[PodName, asyncio.TimerHandle] = {}
         self._fetches: set[_Fetch] = set()
@@ -95,6 +102,28 @@ class Pods:
             for getter in getters:
                 getter.cancel()
         return time.monotonic() < deadline
+
+    async def gone(self, pods: Mapping[str, PodName], seconds: float) -> frozenset[str]:
+        """Those of these UIDs that the API server denies having. Never raises.
+
+        A pod that the cache lacks may only be newer than the cache, so each is asked for.
+        """
+        cached = {spec.uid for spec in self._specs.values()}
+        found = set()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                for uid in pods.keys() - cached:
+                    if await self._is_gone(pods[uid], uid, seconds):
+                        found.add(uid)
+        return frozenset(found)
+
+    async def _is_gone(self, name: PodName, uid: str, seconds: float) -> bool:
+        try:
+            return (await get_pod(self._api, name, seconds)).metadata.uid != uid
+        except ApiError as error:
+            return error.code == HTTPStatus.NOT_FOUND
+        except DecodeError:
+            return False
 
     async def answers_about(self, name: PodName, seconds: float) -> bool:
         """Whether a get of this pod has an answer in time, even if that is a refusal."""
@@ -149,7 +178,9 @@ class Pods:
         self._store(spec)
         if not is_watched:
             loop = asyncio.get_running_loop()
-            self._expiries[spec.name] = loop.call_later(_FETCHED_LIFE_SECONDS, self._delete, spec)
+            self._expiries[spec.name] = loop.call_later(
+                self._fetched_life_seconds, self._delete, spec
+            )
 
     def _delete(self, spec: PodSpec) -> None:
         for fetch in self._fetches:

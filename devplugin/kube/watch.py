@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 import msgspec
 from msgspec.json import decode
 
-from devplugin.kube.api import Api, ApiError, Status
+from devplugin.kube.api import Api, ApiError, ApiStatus
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -133,7 +133,7 @@ class Watch(Generic[T]):
 
     def _apply(self, event: _Event) -> str:
         if event.type == "ERROR":
-            raise decode(event.object, type=Status).error()
+            raise decode(event.object, type=ApiStatus).error()
         if event.type == "DELETED":
             self._store.delete(self._decode(event.object))
         elif event.type != "BOOKMARK":

@@ -5,7 +5,16 @@ from devplugin.model.errors import InputError
 from devplugin.model.machine import AffinityLevel, Machine
 from devplugin.model.numa import TopologyManager
 from devplugin.model.pci import Distance
-from devplugin.model.pods import Container, ContainerSpec, Grants, Listing, PodName, PodSpec, Role
+from devplugin.model.pods import (
+    Container,
+    ContainerSpec,
+    Grants,
+    Listing,
+    PodName,
+    PodSpec,
+    Role,
+    Specs,
+)
 from devplugin.model.request import Candidate, Demand, NoFit, Placement, Request
 from devplugin.model.snapshot import (
     Absence,
@@ -46,6 +55,7 @@ __all__ = [
     "Request",
     "Role",
     "Snapshot",
+    "Specs",
     "TopologyManager",
     "Vitals",
     "Xid",

@@ -59,6 +59,11 @@ class PodSpec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "wants_devices", any(c.wants for c in self.containers))
 
+    @property
+    def running(self) -> bool:
+        """Whether the kubelet has admitted it, and it has not finished."""
+        return not self.awaiting_admission and not self.finished
+
 
 Specs = Mapping[PodName, PodSpec]
 """This node's pods, as the API server has them."""

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from devplugin import kube
 from devplugin.config.fleet import DEFAULT, LABEL, NVIDIA_LABEL, config_name, pick
+from devplugin.kube.objects import Mirrored, NodeObject
 from devplugin.model import InputError
 from devplugin.system.files import read_folder, read_text
 
@@ -22,56 +23,67 @@ class Text(NamedTuple):
 
 
 class Origin(Protocol):
-    async def start(self, name: str | None) -> None:
-        """`name` was in force before this process began."""
+    async def run(self) -> None:
+        """Follows whatever `read` needs followed."""
+
+    async def wait(self, name: str | None) -> None:
+        """Gives `run` a moment to hear something. `name` was in force before this process began."""
 
     def read(self) -> Text:
         """Raises InputError."""
 
-    async def close(self) -> None: ...
-
 
 class File:
+    """One config file, which is read afresh each time."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    async def start(self, name: str | None) -> None:
+    async def run(self) -> None:
+        pass
+
+    async def wait(self, name: str | None) -> None:
         pass
 
     def read(self) -> Text:
         return Text(str(self._path), read_text(self._path))
 
-    async def close(self) -> None:
-        pass
 
+class NamedConfigs:
+    """A ConfigMap or a folder of configs, of which the Node's label picks one.
 
-class Fleet:
-    """The API server is heard at once; the kubelet may take a minute to update the mount."""
+    The API server is heard at once, while the kubelet may take a minute to update the mount.
+    """
 
     _FIRST_START_SECONDS = 5
     _RESTART_SECONDS = 0.5  # pods are waiting, and the last name is very likely still right
 
     def __init__(
-        self, folder: Path | None, api: kube.Api | None, config_map: tuple[str, str] | None
+        self,
+        folder: Path | None,
+        api: kube.Api | None,
+        node: Mirrored[NodeObject] | None,
+        config_map: tuple[str, str] | None,
     ) -> None:
-        self._folder, self._name = folder, DEFAULT
-        self._node = kube.follow_node(api) if api else None
+        self._folder, self._node, self._name = folder, node, DEFAULT
         self._map = kube.follow_config_map(api, *config_map) if api and config_map else None
         self._map_name = f"ConfigMap {'/'.join(config_map or ())}"
         self._mounted: dict[str, str] | None = None
         self._warned_of: str | None = None
-        self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self, name: str | None) -> None:
+    async def run(self) -> None:
+        if self._map:
+            await self._map.watch.run()
+
+    async def wait(self, name: str | None) -> None:
         self._name = name or DEFAULT
-        watches = [followed.watch for followed in (self._node, self._map) if followed]
-        self._tasks = [asyncio.create_task(watch.run()) for watch in watches]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(
                 self._RESTART_SECONDS if name else self._FIRST_START_SECONDS
             ):
-                for watch in watches:
-                    await watch.tried.wait()
+                for followed in self._node, self._map:
+                    if followed:
+                        await followed.watch.tried.wait()
 
     def read(self) -> Text:
         where, entries = self._entries()
@@ -80,11 +92,6 @@ class Fleet:
             self._name = labels.get(LABEL) or self._as_for_nvidia(labels.get(NVIDIA_LABEL), entries)
         key = pick(entries, self._name, where)
         return Text(f"{where}/{key}", entries[key], self._name)
-
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _as_for_nvidia(self, name: str | None, entries: dict[str, str]) -> str:
         """A name that we lack is no error: NVIDIA's plugin may be running beside us."""
@@ -111,9 +118,13 @@ class Fleet:
         return str(self._folder), self._mounted
 
 
-def origin(
-    path: Path | None, api: kube.Api | None, config_map: tuple[str, str] | None
+def config_origin(
+    path: Path | None,
+    api: kube.Api | None,
+    node: Mirrored[NodeObject] | None,
+    config_map: tuple[str, str] | None,
 ) -> Origin | None:
+    """What `--config` and `--config-map` name; None if neither is given."""
     if config_map and not api:
         raise InputError("--config-map needs the API server; give --kubeconfig, or run in a pod")
     if path and not path.is_dir():
@@ -122,4 +133,4 @@ def origin(
                 f"{path}: with --config-map, --config is the folder where it is mounted"
             )
         return File(path)
-    return Fleet(path, api, config_map) if path or config_map else None
+    return NamedConfigs(path, api, node, config_map) if path or config_map else None

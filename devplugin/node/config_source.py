@@ -14,7 +14,7 @@ from devplugin.config import Config, loads
 from devplugin.model import InputError
 from devplugin.node.config_origin import Origin, Text
 from devplugin.strategy.registry import Strategies
-from devplugin.system.state_file import StateFile
+from devplugin.system.files import StateFile
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,9 @@ _SETTLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedConfig:
+    """A valid config, with its strategies built."""
+
     config: Config
     strategies: Strategies
     source: str = "the defaults"
@@ -43,8 +45,10 @@ class _LastGood(msgspec.Struct):
 
 
 class ConfigSource:
+    """The config in force. A bad edit leaves the last good one in force, and sets `error`."""
+
     def __init__(self, origin: Origin | None, state_dir: Path) -> None:
-        self.current = Loaded(Config(), Strategies(Config()))
+        self.current = LoadedConfig(Config(), Strategies(Config()))
         self.error: str | None = None
         """Why the config as it now stands is not in force."""
         self._origin = origin
@@ -57,7 +61,7 @@ class ConfigSource:
         if self._origin is None:
             return
         saved = self._last_good.load()
-        await self._origin.start(saved.name if saved else None)
+        await self._origin.wait(saved.name if saved else None)
         self._seen = self._read()
         try:
             self.current = self._accept(self._seen)
@@ -65,19 +69,15 @@ class ConfigSource:
             if saved is None:
                 raise
             try:
-                self.current = Loaded.parse(saved.text, str(self._last_good.path))
+                self.current = LoadedConfig.parse(saved.text, str(self._last_good.path))
             except InputError:
                 raise error from None
             self._refuse(error)
 
-    async def close(self) -> None:
-        if self._origin:
-            await self._origin.close()
-
     def reload(self) -> None:
         self._asked.set()
 
-    async def changes(self) -> AsyncIterator[Loaded]:
+    async def changes(self) -> AsyncIterator[LoadedConfig]:
         while self._origin:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
@@ -105,10 +105,10 @@ class ConfigSource:
         except InputError as error:
             return str(error)
 
-    def _accept(self, found: Text | str) -> Loaded:
+    def _accept(self, found: Text | str) -> LoadedConfig:
         if isinstance(found, str):
             raise InputError(found)
-        loaded = Loaded.parse(found.text, found.source)
+        loaded = LoadedConfig.parse(found.text, found.source)
         self._last_good.save(_LastGood(version=1, text=found.text, name=found.name))
         log.info("Loaded %s", found.source)
         return loaded

@@ -2,81 +2,88 @@
 
 The kubelet counts each resource and each ID apart, so to it `X`, `X::0` and a renamed `X` are
 three devices. A device is therefore withheld while a pod holds it under an ID that is no longer
-offered.
+advertised.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator
 
-from devplugin.model import Machine
+from devplugin.model.ids import candidate_of, is_share_id
 from devplugin.model.pci import pci_address
-from devplugin.node.ledger import Claim
+from devplugin.node.allocations import Allocation, Allocations
 from devplugin.resources import AdvertisedDevice, AdvertisedResource, Mode, Resources
 
 
-def holders(claims: Iterable[Claim], machine: Machine) -> dict[str, list[Claim]]:
-    """By device ID, whoever granted them, and with the NICs that came along."""
-    found: dict[str, list[Claim]] = {}
-    for claim in claims:
-        for device in machine.owners.get(claim.candidate), *claim.companions:
-            if device:
-                found.setdefault(device, []).append(claim)
+def withheld(allocations: Allocations, resources: Resources) -> dict[str, list[Allocation]]:
+    """The devices that must wait, by ID, each with the allocations that it waits for."""
+    found: dict[str, list[Allocation]] = {}
+    for record in allocations.records:
+        for device in set(_withheld_by(record, resources)) - resources.left_out.keys():
+            found.setdefault(device, []).append(record)
     return found
 
 
-def withheld(claims: Iterable[Claim], resources: Resources) -> dict[str, str]:
-    """The resource under which each device that must wait is held, by ID."""
-    found = dict(sorted(pair for claim in claims for pair in _withheld_by(claim, resources)))
-    return {device: held for device, held in found.items() if device not in resources.left_out}
+def _withheld_by(record: Allocation, resources: Resources) -> Iterator[str]:
+    nics = record.companions
+    if not nics and record.resource in resources.pool_selections:
+        # Another plugin granted this share of the pool, with every NIC that the selectors match.
+        nics = (
+            resources.pool_selections[record.resource]
+            if any(map(is_share_id, record.ids))
+            else nics
+        )
+    for other in resources.placeable.values() if nics else ():
+        if other.mode is Mode.EXCLUSIVE:
+            yield from nics & other.candidates.keys()
+
+    advertised = resources.advertised.get(record.resource)
+    withdrawn = record.ids.difference(advertised.entries if advertised else ())
+    names_nics = isinstance(advertised, AdvertisedResource) and not advertised.of_gpus
+    for candidate in map(candidate_of, withdrawn):
+        if device := resources.machine.owners.get(candidate):
+            yield device
+        elif advertised and names_nics and not pci_address(candidate):
+            # A share of what was a pool, ours or Mellanox's, so its holder has every NIC.
+            # An address is only a NIC that has gone.
+            yield from (nic.id for nic in advertised.members)
 
 
-def held_on_contested_links(claims: Iterable[Claim], resources: Resources) -> frozenset[str]:
-    """The held PFs and VFs of each link on which a pod holds one that `offers` leave out.
+def held_on_contested_links(allocations: Allocations, resources: Resources) -> frozenset[str]:
+    """The held PFs and VFs of each link on which a pod holds one that `resources` leave out.
 
-    Other links are passed over, or every grant of a VF would have the offers made again.
+    Other links are passed over, or every grant of a VF would have the resources built again.
     """
-    held = {claim.candidate for claim in claims}
+    if not resources.machine.shared_links:
+        return frozenset()
+    held = {candidate for record in allocations.records for candidate in record.candidates}
     by_link = (functions & held for functions in resources.machine.shared_links)
     return frozenset().union(*(ids for ids in by_link if not ids.isdisjoint(resources.left_out)))
 
 
-def _withheld_by(claim: Claim, resources: Resources) -> Iterator[tuple[str, str]]:
-    # With no record, a pool's pod is another plugin's, and has every NIC that the selectors match.
-    nics = claim.companions
-    if not nics and claim.id.isdecimal():
-        nics = resources.pool_selections.get(claim.resource, nics)
-    for advertised in resources.placeable.values() if nics else ():
-        if advertised.mode is Mode.EXCLUSIVE:
-            yield from ((nic, claim.resource) for nic in nics & advertised.candidates.keys())
-    offered = resources.advertised.get(claim.resource)
-    if offered and claim.id in offered.entries:
-        return
-    if device := resources.machine.owners.get(claim.candidate):
-        yield device, claim.resource
-    elif (
-        isinstance(offered, AdvertisedResource)
-        and not offered.of_gpus
-        and not pci_address(claim.candidate)
-    ):
-        # A pool's ID, ours or Mellanox's, whose holder has every NIC. An address is just a NIC
-        # that has gone.
-        yield from ((nic.id, claim.resource) for nic in offered.members)
-
-
 def clashes(
-    claims: Iterable[Claim], resource: str, entries: Sequence[AdvertisedDevice]
+    allocations: Allocations, resource: str, entries: Iterable[AdvertisedDevice]
 ) -> set[str]:
-    """Those of the IDs that would share what someone holds, or would be promised, exclusively.
+    """Those of these IDs whose device is held under another name, where either name is exclusive.
 
-    It covers the moment before the kubelet has our new list.
+    Withholding prevents that, except in the moment before the kubelet has our new device list.
     """
-    held: dict[str, set[tuple[str, str]]] = {}
-    for claim in claims:
-        held.setdefault(claim.candidate, set()).add((claim.resource, claim.id))
-    whole = {candidate for candidate, ids in held.items() if any(i == candidate for _, i in ids)}
-    return {
-        entry.id
-        for entry in entries
-        if entry.candidate_id in held
-        and (entry.id == entry.candidate_id or entry.candidate_id in whole)
-        and held[entry.candidate_id] != {(resource, entry.id)}
-    }
+    wanted = list(entries)
+    whole = {entry.id for entry in wanted if entry.id == entry.candidate_id}
+    units = [entry for entry in wanted if entry.id not in whole]
+    found = set()
+    for record in allocations.records:
+        other_names = record.ids - whole if record.resource == resource else record.ids
+        if whole:
+            found |= whole & record.companions.union(map(candidate_of, other_names))
+        found.update(unit.id for unit in units if unit.candidate_id in record.ids)
+    return found
+
+
+def fingerprints(resources: Resources) -> dict[str, str]:
+    """Each resource's name, by a text that changes whenever what its IDs stand for does."""
+    found = {}
+    for name, advertised in resources.advertised.items():
+        devices = (*advertised.members, *resources.accompanying)
+        meaning = " ".join((*advertised.entries, *(device.id for device in devices)))
+        found[f"{name} {zlib.crc32(meaning.encode()):08x}"] = name
+    return found

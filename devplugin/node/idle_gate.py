@@ -1,48 +1,38 @@
-"""Notes the kubelet's calls, so that other work can keep out of the way of an admission."""
+"""Lets background work wait until no pod is being admitted."""
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Awaitable, Sequence
-from typing import TypeVar
+from collections.abc import Iterator
 
-from devplugin.edits import ContainerEdits
-from devplugin.frontends.deviceplugin import Backend
-
-T = TypeVar("T")
-
-_QUIET_SECONDS = 0.25  # one pod's calls come milliseconds apart
-# A controller whose pods keep failing must not hold publishing up for good.
-_PATIENCE_SECONDS, _SHORT_QUIET_SECONDS = 5, 0.03
+# A controller whose pods keep failing must not hold the work up for good, so a waiter that has
+# waited this long settles for a shorter gap.
+_LONG_WAIT_SECONDS, _SHORT_QUIET_SECONDS = 5, 0.03
 
 
 class IdleGate:
-    def __init__(self, backend: Backend) -> None:
+    """Front ends mark their calls here. The node is idle once none has been open for a while."""
+
+    def __init__(self) -> None:
         self.calls = 0
-        self._backend, self._open, self._ended = backend, 0, -math.inf
+        """How many have begun. A waiter can tell by it whether one came during its work."""
+        self._open, self._last_ended = 0, -math.inf
 
-    async def prefer(
-        self, resource: str, available: Sequence[str], must_include: Sequence[str], size: int
-    ) -> Sequence[str]:
-        return await self._noted(self._backend.prefer(resource, available, must_include, size))
-
-    async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
-        return await self._noted(self._backend.allocate(resource, ids))
-
-    async def wait(self) -> None:
-        """Returns when no pod is being admitted."""
-        started = time.monotonic()
-        while True:
-            now = time.monotonic()
-            quiet = _QUIET_SECONDS if now - started < _PATIENCE_SECONDS else _SHORT_QUIET_SECONDS
-            if not self._open and now - self._ended >= quiet:
-                return
-            await asyncio.sleep(_SHORT_QUIET_SECONDS)
-
-    async def _noted(self, call: Awaitable[T]) -> T:
+    @contextlib.contextmanager
+    def call(self) -> Iterator[None]:
         self.calls += 1
         self._open += 1
         try:
-            return await call
+            yield
         finally:
-            self._open, self._ended = self._open - 1, time.monotonic()
+            self._open, self._last_ended = self._open - 1, time.monotonic()
+
+    async def wait(self, quiet_seconds: float) -> None:
+        started = time.monotonic()
+        while True:
+            now = time.monotonic()
+            quiet = quiet_seconds if now - started < _LONG_WAIT_SECONDS else _SHORT_QUIET_SECONDS
+            if not self._open and now - self._last_ended >= quiet:
+                return
+            await asyncio.sleep(_SHORT_QUIET_SECONDS)

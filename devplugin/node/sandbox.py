@@ -14,8 +14,8 @@ from functools import partial
 from typing import Self
 
 from devplugin.config import Config
-from devplugin.node.config_source import Loaded
-from devplugin.node.timeouts import SOURCE_SECONDS, Breaker
+from devplugin.node.config_source import LoadedConfig
+from devplugin.node.timeouts import Breaker
 from devplugin.placement import (
     Cause,
     ContainerRequest,
@@ -120,7 +120,9 @@ class _Worker:
 class Sandbox:
     """Decides with any strategy, and keeps a child ready if the config has third-party stages."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        """`seconds` is the longest that a third-party strategy gets for one decision."""
+        self._seconds = seconds
         self._worker: _Worker | None = None
         self._breakers: dict[frozenset[str], Breaker] = {}  # by the strategies that run together
 
@@ -132,14 +134,14 @@ class Sandbox:
         if self._worker:
             await self._worker.close()
 
-    async def load(self, loaded: Loaded) -> None:
+    async def load(self, loaded: LoadedConfig) -> None:
         """Changes to this config. The last one's child answers until the new one is ready."""
         worker = None
         if any(strategy.third_party for strategy in loaded.strategies.values()):
             worker = _Worker(loaded.config)
             await worker.wait_for_start(_LOAD_WAIT_SECONDS)
         if self._worker:  # a call may be under way
-            asyncio.get_running_loop().call_later(SOURCE_SECONDS, self._worker.kill)
+            asyncio.get_running_loop().call_later(self._seconds, self._worker.kill)
         self._worker = worker
         self._reset_breakers()
 
@@ -148,7 +150,7 @@ class Sandbox:
         request: ContainerRequest,
         resources: Resources,
         strategies: Strategies,
-        seconds: float = SOURCE_SECONDS,
+        seconds: float | None = None,
     ) -> Decision:
         """Built-in stages run here, and so does `topology` when the child gives no answer."""
         if not (names := third_party_strategies(request, resources, strategies)):
@@ -160,13 +162,17 @@ class Sandbox:
         if breaker.tripped:
             outcome: Decision | Fallback = _SKIPPED
         else:
-            outcome = await worker.decide(request, resources, seconds)
+            outcome = await worker.decide(
+                request, resources, self._seconds if seconds is None else seconds
+            )
         if isinstance(outcome, Decision):
             return outcome
         if worker is self._worker:  # unless the config has changed meanwhile
             self._sound_worker()  # now, or the next call would spend its second on the start
             if _is_late(outcome):
-                breaker.trip(partial(_answers_in_time, worker.config, request, resources))
+                breaker.trip(
+                    partial(_answers_in_time, worker.config, request, resources, self._seconds)
+                )
         return decide(request, resources, strategies, instead=outcome)
 
     def _sound_worker(self) -> _Worker:
@@ -180,12 +186,14 @@ class Sandbox:
             self._breakers.popitem()[1].reset()
 
 
-async def _answers_in_time(config: Config, request: ContainerRequest, resources: Resources) -> bool:
+async def _answers_in_time(
+    config: Config, request: ContainerRequest, resources: Resources, seconds: float
+) -> bool:
     """Asks a child of its own, so that a stage that hangs keeps no other strategy waiting."""
     worker = _Worker(config)
     try:
         await worker.wait_for_start(_START_SECONDS)
-        return not _is_late(await worker.decide(request, resources, SOURCE_SECONDS))
+        return not _is_late(await worker.decide(request, resources, seconds))
     finally:
         await worker.close()
 

@@ -1,52 +1,49 @@
-"""What outlives a restart: faults, which devices there were, our grants, and a release of NVML."""
+"""What outlives a restart besides allocations: the faults, and which devices there were.
+
+Two instances that overlap in an upgrade watch the same hardware, so only the newer one writes.
+"""
 
 import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, Self, TypeVar
-
-from msgspec import Struct
+from typing import Self, TypeVar
 
 from devplugin.health import Saved
 from devplugin.model import Machine, Vitals
-from devplugin.node import grants
-from devplugin.node.ledger import Ledger, SavedLedger
-from devplugin.system.state_file import StateFile
+from devplugin.system.files import StateFile
+from devplugin.system.locks import newest_instance
 from devplugin.topology import parse, topo_json
 
 T = TypeVar("T")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-class _Release(Struct, frozen=True, rename="camel"):
-    boot_id: str
-    until: float
-    version: Literal[1] = 1
-
-
 class StateStore:
-    """Writes happen in order on a thread, so that a slow disk never delays the kubelet."""
+    """A context manager. It writes on a thread, so that a slow disk never delays the kubelet."""
 
     def __init__(self, state_dir: Path) -> None:
         self.boot_id = ""
         with contextlib.suppress(OSError):
             self.boot_id = _BOOT_ID.read_text().strip()
+        self._state_dir = state_dir
         self._faults = StateFile.of_json(state_dir / "faults.json", Saved)
         self._machine = StateFile(
             state_dir / "machine.json",
             parse=lambda text: parse(text, "machine.json").machine,
             dump=lambda machine: topo_json.dump(machine, {}, []),
         )
-        self._release = StateFile.of_json(state_dir / "release.json", _Release)
-        self._grants = StateFile.of_json(state_dir / grants.FILE, SavedLedger)
-        self._writer = ThreadPoolExecutor(1)
-        self._kept: dict[Path, tuple[object, Future[None]]] = {}
+        self._writes: dict[Path, tuple[object, Future[bool]]] = {}
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        self._is_newest = self._cleanup.enter_context(
+            newest_instance(self._state_dir / "instances")
+        )
+        self._writer = self._cleanup.enter_context(ThreadPoolExecutor(1))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._writer.shutdown()
+        self._cleanup.close()
 
     def faults(self) -> Saved | None:
         return self._faults.load()
@@ -54,32 +51,20 @@ class StateStore:
     def machine(self) -> Machine | None:
         return self._machine.load()
 
-    def ledger(self) -> Ledger:
-        return Ledger(self._grants.load())
-
     def vitals(self) -> dict[str, Vitals]:
+        """The last readings of the GPUs that had faults, unless the node has rebooted since."""
         saved = self.faults()
         return saved.vitals if saved and saved.boot_id == self.boot_id else {}
 
-    def released_until(self) -> float:
-        """A Unix time, which is past unless NVML is released."""
-        release = self._release.load()
-        return release.until if release and release.boot_id == self.boot_id else 0
-
-    def keep_release(self, until: float) -> None:
-        self._keep(self._release, _Release(self.boot_id, until))
-
-    def keep_ledger(self, ledger: Ledger) -> None:
-        self._keep(self._grants, ledger.saved)
-
-    def keep_faults(self, saved: Saved) -> None:
-        self._keep(self._faults, saved)
-
-    def keep_machine(self, machine: Machine) -> None:
-        self._keep(self._machine, machine)
+    def keep(self, faults: Saved, machine: Machine | None) -> None:
+        """Saves whichever has changed. Call it often, since that also retries a failed write."""
+        self._keep(self._faults, faults)
+        if machine:
+            self._keep(self._machine, machine)
 
     def _keep(self, file: StateFile[T], value: T) -> None:
-        kept, write = self._kept.get(file.path, (None, None))
-        failed = write and write.done() and file.failing
+        kept, write = self._writes.get(file.path, (None, None))
+        failed = write and write.done() and not write.result()
         if failed or (kept is not value and kept != value):
-            self._kept[file.path] = value, self._writer.submit(file.save, value)
+            write = self._writer.submit(lambda: self._is_newest() and file.save(value))
+            self._writes[file.path] = value, write

@@ -1,29 +1,49 @@
-"""How long a call of the kubelet's waits for the things that it asks.
+"""How long the node waits for the things that it asks, and how often it asks them.
 
-The kubelet sets no deadline, and a placement lasts for days, so the facts are worth a wait. But it
-admits no other pod meanwhile, so an outage must not cost every call that wait.
+The kubelet sets no deadline on a call, and a placement lasts for days, so the facts are worth a
+wait. But it admits no other pod meanwhile, so an outage must not cost every call that wait.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-
-from devplugin.frontends.deviceplugin import CALL_SECONDS
+from dataclasses import dataclass
 
 log = logging.getLogger(__name__)
 
-SOURCE_SECONDS = 1.0
-"""For each of PodResources, the API server and a third-party strategy."""
+CALL_SECONDS = 3.0
+"""The longest that we take to answer a call of the kubelet's."""
 
 _SEARCH_SECONDS = 0.6  # kept back for `topology`, which may search three times on a starved CPU
 _FIRST_PAUSE_SECONDS = 0.1
 
 
-def seconds_to_wait(call_started: float) -> float:
-    """What one more source gets: its second, unless the call has less left."""
-    left = call_started + CALL_SECONDS - _SEARCH_SECONDS - time.monotonic()
-    return max(0, min(SOURCE_SECONDS, left))
+@dataclass(frozen=True, kw_only=True)
+class NodeTimeouts:
+    """The time limits of the node's state and of its allocation store."""
+
+    source_seconds: float = 1.0
+    """In a call, for each of PodResources, the API server and a third-party strategy."""
+    disk_seconds: float = 0.25
+    """In a call, for the state folder."""
+    first_list_seconds: float = 0.3
+    """At the start. A kubelet that has restarted fails pods if we register a second late."""
+    slow_list_seconds: float = 20
+    """For a list that no call is waiting on."""
+    poll_seconds: float = 5
+    """Between two such lists."""
+    kubelet_start_seconds: float = 30
+    """For how long after its start a kubelet may not know all its pods."""
+    absence_seconds: float = 3
+    """For how long lists must omit a pod before its allocations end."""
+    tick_seconds: float = 0.5
+    """Between two looks at the clock, for hold-downs, and at the state folder."""
+
+    def source_seconds_left(self, call_started: float) -> float:
+        """What one more source gets: its usual time, unless the call has less left."""
+        left = call_started + CALL_SECONDS - _SEARCH_SECONDS - time.monotonic()
+        return max(0, min(self.source_seconds, left))
 
 
 class Breaker:

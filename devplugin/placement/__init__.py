@@ -1,8 +1,12 @@
-"""Answers one of the kubelet's questions with its part of a plan for the whole pod."""
+"""From a container's request to its devices, with the reasons.
+
+The kubelet asks for one resource at a time. Each answer is that resource's part of a plan for the
+whole pod. `decide` is the way in.
+"""
 
 from devplugin.placement.decide import decide, third_party_strategies, warm_up
 from devplugin.placement.outcome import Assessor, Outcome
-from devplugin.placement.records import Cause, ContainerRequest, Decision, Fallback
+from devplugin.placement.request import Cause, ContainerRequest, Decision, Fallback, NumaHint
 
 __all__ = [
     "Assessor",
@@ -10,6 +14,7 @@ __all__ = [
     "ContainerRequest",
     "Decision",
     "Fallback",
+    "NumaHint",
     "Outcome",
     "decide",
     "third_party_strategies",

@@ -11,7 +11,7 @@ from devplugin.model.devices import count_links
 from devplugin.model.ids import candidate_of
 from devplugin.model.machine import components
 from devplugin.resources import ACCOMPANYING, Resources
-from devplugin.resources.records import is_healthy
+from devplugin.resources.advertised import is_healthy
 from devplugin.strategy.binders.topology import Topology
 
 Ids = Mapping[str, Iterable[str]]
@@ -49,16 +49,9 @@ def companions(resources: Resources, container: Container, holds: Ids) -> dict[s
         if resource in holds or resource in container.wants:
             narrow = pool.near and gpus and container.pod_spec
             found[resource] = _near(machine, gpus, pool.usable) if narrow else pool.usable
-    if is_accompanied(resources, container) and gpus:
+    if resources.accompanies(container) and gpus:
         found[ACCOMPANYING] = _accompanying(resources, gpus)
     return found
-
-
-def is_accompanied(resources: Resources, container: Container) -> bool:
-    asks_for_nics = container.pod_spec and any(
-        r in container.wants for r in resources.nic_resources
-    )
-    return bool(resources.accompanying) and not asks_for_nics
 
 
 def all_devices(resources: Resources, container: Container, holds: Ids) -> frozenset[str]:

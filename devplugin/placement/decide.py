@@ -8,9 +8,7 @@ from devplugin.config import Pipeline
 from devplugin.model import Grants, NoFit, Request, Role
 from devplugin.model.errors import unknown
 from devplugin.model.quality import Quality
-from devplugin.placement.companions import all_devices, fixed_demands
-from devplugin.placement.records import Cause, ContainerRequest, Decision, Fallback
-from devplugin.placement.requests import (
+from devplugin.placement.candidates import (
     Asks,
     container_asks,
     narrowed,
@@ -18,6 +16,8 @@ from devplugin.placement.requests import (
     to_ids,
     to_request,
 )
+from devplugin.placement.companions import all_devices, fixed_demands
+from devplugin.placement.request import Cause, ContainerRequest, Decision, Fallback
 from devplugin.resources import Mode, Resources
 from devplugin.strategy.binders.topology import Topology
 from devplugin.strategy.pipeline import Strategy, bind, prepare

@@ -1,14 +1,19 @@
-"""What a container got and why, beside what an idle node would have given it."""
+"""What a container got and why, beside what an idle node, or we, would have given it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from devplugin.model import Container, Grants
+from devplugin.model import Container, Grants, PodName
 from devplugin.model.quality import Quality
-from devplugin.placement import what_if
 from devplugin.placement.companions import all_devices, companions
 from devplugin.placement.decide import Strategies, decide, third_party_strategies
-from devplugin.placement.records import Decision, Fallback
+from devplugin.placement.request import (
+    ContainerRequest,
+    Decision,
+    Fallback,
+    first_request,
+    free_ids,
+)
 from devplugin.resources import Resources
 
 # The criteria whose loss slows a job enough to tell its owner, and whether more is better.
@@ -111,10 +116,10 @@ class Assessor:
     def _on_idle_node(
         self, wants: Mapping[str, int], others: Grants, strategy: str | None
     ) -> Quality | None:
-        free = what_if.free_ids(self.resources, sick_too=True)
+        free = free_ids(self.resources, sick_too=True)
         if wants.keys().isdisjoint(free):
             return None
-        request = what_if.first_request(wants, free, strategy, others)
+        request = first_request(wants, free, strategy, others)
         if third_party_strategies(request, self.resources, self._strategies):
             return None
         return self._quality(
@@ -123,3 +128,48 @@ class Assessor:
 
     def _quality(self, container: Container, ids: Mapping[str, Iterable[str]]) -> Quality:
         return Quality.of(self.resources.machine, all_devices(self.resources, container, ids))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    pod: str
+    container: str
+    devices: Mapping[str, Sequence[str]]
+    """Names by resource."""
+    quality: Quality
+    would_choose: Mapping[str, Sequence[str]]
+    would_get: Quality
+    shortfall: Sequence[str]
+    """How the running placement is worse; empty if it is not."""
+
+
+def replay(
+    resources: Resources, holds: Grants, free: Grants, strategy: str | None
+) -> ContainerRequest | None:
+    """The container's request again, with its own devices free. None if we would choose nothing."""
+    ours = {r: ids for r, ids in holds.items() if r in resources.advertised}
+    known = {r: ids for r, ids in ours.items() if ids <= resources.advertised[r].entries.keys()}
+    if known.keys().isdisjoint(free):
+        return None
+    wants = {r: len(known[r]) for r in resources.advertised if r in known}
+    freed = {r: ids.union(known.get(r, ())) for r, ids in free.items()}
+    others = {r: ids for r, ids in holds.items() if r not in ours}
+    return first_request(wants, freed, strategy, others)
+
+
+def compare(
+    pod: PodName, name: str, holds: Grants, decision: Decision, resources: Resources
+) -> Comparison:
+    has, would_get = (
+        Quality.of(resources.machine, all_devices(resources, decision.request.container, ids))
+        for ids in (holds, decision.plan)
+    )
+    return Comparison(
+        pod=str(pod),
+        container=name,
+        devices=resources.names({resource: holds[resource] for resource in decision.plan}),
+        quality=has,
+        would_choose=resources.names(decision.plan),
+        would_get=would_get,
+        shortfall=shortfall(has, would_get),
+    )

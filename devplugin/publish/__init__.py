@@ -1,6 +1,4 @@
-"""What the plugin tells the cluster about its node. The kubelet never waits for any of it."""
+"""What the node tells the cluster: its report, its labels and its NodeResourceTopology.
 
-from devplugin.node.idle_gate import IdleGate
-from devplugin.publish.wiring import Publish, Publishing
-
-__all__ = ["IdleGate", "Publish", "Publishing"]
+The kubelet never waits for any of it. `publishing` is the way in.
+"""

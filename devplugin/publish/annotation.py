@@ -1,29 +1,31 @@
 """Publishes the report that the extender and `devplugin nodes` read."""
 
 from devplugin import kube
-from devplugin.frontends.deviceplugin.admissions import Admissions
 from devplugin.kube import objects
-from devplugin.kube.writes import NODES, Write
+from devplugin.kube.objects import NODES, Write
 from devplugin.model import InputError, PodName, TopologyManager
-from devplugin.node.node import Node
+from devplugin.node.state import Node
+from devplugin.node.store import AllocationStore
 from devplugin.publish import report
+from devplugin.publish.kubelet_config import ManagerSource
 from devplugin.publish.publisher import Plan, seen_node
-from devplugin.publish.topology_manager import ManagerSource
 
 
-class Report:
+class ReportPart:
+    """Publishes the report as an annotation on the Node."""
+
     kind = "report"
 
     def __init__(
         self,
-        mirror: objects.Mirrored[objects.Node],
+        mirror: objects.Mirrored[objects.NodeObject],
         node: Node,
-        admissions: Admissions,
+        store: AllocationStore,
         pods: kube.Pods,
         managers: ManagerSource,
     ) -> None:
         self._mirror, self._node, self._managers = mirror, node, managers
-        self._admissions, self._pods = admissions, pods
+        self._store, self._pods = store, pods
         self._uids: dict[PodName, str] = {}
         self._made: tuple[object, str | None, str | None] = None, None, None
 
@@ -33,7 +35,7 @@ class Report:
         if isinstance(manager, str):
             manager, warning = TopologyManager(), f"assuming `none`, as {manager}"
         await self._follow_pods()
-        if not self._admissions.holdings.listed or self._kubelet_is_starting():
+        if not self._store.reconciled:
             return Plan(warning=warning)
         text, refusal = self._text(manager)
         if text == seen_node(self._mirror).metadata.annotations.get(report.ANNOTATION):
@@ -46,19 +48,12 @@ class Report:
         specs, before = self._pods.specs.values(), self._uids
         self._uids = {s.name: s.uid for s in specs if s.wants_devices and not s.finished}
         if not before.items() <= self._uids.items():
-            await self._admissions.refresh()
-
-    def _kubelet_is_starting(self) -> bool:
-        """It then lists no pods, though they run and keep their devices."""
-        return not self._admissions.listing and any(
-            spec.wants_devices and not spec.awaiting_admission and not spec.finished
-            for spec in self._pods.specs.values()
-        )
+            await self._store.reconcile()
 
     def _text(self, manager: TopologyManager) -> tuple[str | None, str | None]:
         """The report, or why there is none."""
-        node, claims = self._node, self._admissions.holdings.claims()
-        inputs = node.resources, node.config, node.strategies, manager, claims
+        state = self._node.state
+        inputs = state.resources, state.config, state.strategies, manager, state.allocations.records
         if (key := (inputs, self._uids)) != self._made[0]:
             try:
                 self._made = key, report.write(*inputs, self._pods.specs), None

@@ -5,8 +5,12 @@ import re
 from collections.abc import Mapping, Set
 
 from devplugin.config.fleet import LABEL as CONFIG
+from devplugin.kube import objects
+from devplugin.kube.objects import MANAGER, NODES, Write
 from devplugin.model import Machine, Nic, NvmlState, Snapshot
 from devplugin.model.pci import Distance
+from devplugin.node.state import Node
+from devplugin.publish.publisher import Plan, seen_node
 from devplugin.resources import Resources
 
 INTERCONNECT = "devplugin/interconnect"
@@ -24,7 +28,7 @@ Labels = dict[str, str | None]
 
 
 def describe(snapshot: Snapshot, resources: Resources, gpus_on_bus: bool = False) -> Labels:
-    """None for a label that cannot be judged now. `offers` are those of a node without faults."""
+    """The labels, with None for one that cannot be judged now. `resources` must be the healthy ones."""
     machine = resources.machine
     offered = (
         device for advertised in resources.advertised.values() for device in advertised.members
@@ -84,3 +88,32 @@ def _clique(snapshot: Snapshot) -> Labels:
         return {CLIQUE: None}
     clique = cliques.pop()
     return {CLIQUE: clique} if clique and not cliques and _VALUE.fullmatch(clique) else {}
+
+
+class LabelsPart:
+    """Publishes the labels on the Node."""
+
+    kind = "labels"
+
+    def __init__(self, mirror: objects.Mirrored[objects.NodeObject], node: Node) -> None:
+        self._mirror, self._node = mirror, node
+        self._planned: tuple[object, Plan] = None, Plan()
+
+    async def plan(self) -> Plan:
+        metadata = seen_node(self._mirror).metadata
+        snapshot, resources = self._node.state.snapshot, self._node.state.healthy_resources
+        if (inputs := (metadata, snapshot, resources)) != self._planned[0]:
+            managers = {
+                key: metadata.managers("metadata", "labels", key) for key in metadata.labels
+            }
+            patch = changes(
+                describe(snapshot, resources, self._node.gpus_on_bus),
+                metadata.labels,
+                ours={key for key, names in managers.items() if MANAGER in names},
+                foreign={key for key, names in managers.items() if names - {MANAGER}},
+            )
+            write = Write(
+                "PATCH", NODES, {"metadata": {"labels": patch}}, metadata.resource_version
+            )
+            self._planned = inputs, Plan(write if patch else None)
+        return self._planned[1]

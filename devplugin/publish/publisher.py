@@ -5,22 +5,20 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple, Protocol, TypeVar
 
 from prometheus_client import Counter
 
 from devplugin.kube import Api, ApiError
-from devplugin.kube.objects import Mirrored, Node
-from devplugin.kube.writes import Write
+from devplugin.kube.objects import Mirrored, NodeObject, Write
 from devplugin.model.errors import printable
 from devplugin.node.idle_gate import IdleGate
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_TICK_SECONDS = 0.5
-_PAUSE_SECONDS = 1.0  # after any write; the watch has long shown it by then
 _LONGEST_PAUSE_SECONDS = 120.0
 _TRIES_BEFORE_WARNING = 3
 _RESULTS: dict[int | None, str] = {
@@ -29,7 +27,27 @@ _RESULTS: dict[int | None, str] = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class PublishTimeouts:
+    """The pace of publishing."""
+
+    tick_seconds: float = 0.5
+    """Between two looks at whether anything has changed."""
+    pause_seconds: float = 1
+    """After a write, by when the watch has long shown it. It doubles with each failure."""
+    quiet_seconds: float = 0.25
+    """Without a call of the kubelet's, before a look. One pod's calls come milliseconds apart."""
+    inventory_seconds: float = 10
+    """Between two inventories, as other plugins' devices come and go unannounced."""
+    retry_seconds: float = 2
+    """Before an inventory that has failed is asked for again."""
+    stale_seconds: float = 60
+    """For how long a NodeResourceTopology stands while inventories fail."""
+
+
 class Plan(NamedTuple):
+    """The write that would bring the API server in step, if any, and what stands in the way."""
+
     write: Write | None = None
     warning: str | None = None
 
@@ -39,10 +57,12 @@ class Unseen(Exception):
 
 
 class NoNode(Exception):
-    pass
+    """The API server has no Node of our name."""
 
 
 class Part(Protocol):
+    """One thing that is published."""
+
     kind: str
 
     async def plan(self) -> Plan:
@@ -55,27 +75,32 @@ def seen(mirror: Mirrored[T], cure: str) -> T | None:
     return mirror.latest
 
 
-def seen_node(mirror: Mirrored[Node]) -> Node:
+def seen_node(mirror: Mirrored[NodeObject]) -> NodeObject:
     if node := seen(mirror, "cannot list this Node; check the API server, and the role"):
         return node
     raise NoNode("the API server has no such Node; check --node-name")
 
 
 class Publisher:
-    def __init__(self, part: Part, api: Api, lulls: IdleGate, writes: Counter) -> None:
+    """Carries out one part's plans, backing off from failures and from rival writers."""
+
+    def __init__(
+        self, part: Part, api: Api, idle_gate: IdleGate, writes: Counter, timeouts: PublishTimeouts
+    ) -> None:
+        self._timeouts = timeouts
         self.warning: str | None = None
-        self._part, self._api, self._lulls, self._writes = part, api, lulls, writes
+        self._part, self._api, self._idle_gate, self._writes = part, api, idle_gate, writes
         self._trouble: object = None
         self._failures = self._repairs = 0
         self._last: tuple[Write | None, float] = None, 0
         for result in "ok", "failed", *_RESULTS.values():
             writes.labels(part.kind, result)
 
-    async def run(self, is_our_turn: Callable[[], bool]) -> None:
+    async def run(self, is_newest: Callable[[], bool]) -> None:
         while True:
-            pause = _TICK_SECONDS
+            pause = self._timeouts.tick_seconds
             try:
-                if is_our_turn():
+                if is_newest():
                     pause = await self._step()
             except Unseen as cure:
                 self.warning = self._worded(str(cure)) if str(cure) else None
@@ -84,24 +109,26 @@ class Publisher:
             except Exception as error:
                 self._warn(type(error), f"a bug of ours: {error!r}", error)
                 self._failures += 1
-                pause = _backoff(self._failures)
+                pause = self._backoff(self._failures)
             await asyncio.sleep(pause)
 
     async def _step(self) -> float:
         """Returns how long to pause."""
-        await self._lulls.wait()
-        calls = self._lulls.calls
+        await self._idle_gate.wait(self._timeouts.quiet_seconds)
+        calls = self._idle_gate.calls
         write, warning = await self._part.plan()
-        if calls != self._lulls.calls:
+        if calls != self._idle_gate.calls:
             return 0  # an admission began, so the plan may show half a pod
         if write is None:
             self._failures = 0
             self._warn(warning, warning)
-            return _TICK_SECONDS
+            return self._timeouts.tick_seconds
         last, when = self._last
         undone = write == last and time.monotonic() - when < 2 * _LONGEST_PAUSE_SECONDS
-        if undone and time.monotonic() - when < _backoff(self._repairs):
-            return _TICK_SECONDS  # news would go out at once, but a tug of war slows down
+        if undone and time.monotonic() - when < self._backoff(self._repairs):
+            return (
+                self._timeouts.tick_seconds
+            )  # news would go out at once, but a tug of war slows down
         try:
             await write.send(self._api)
         except ApiError as error:
@@ -112,14 +139,14 @@ class Publisher:
         if self._repairs == _TRIES_BEFORE_WARNING:
             log.warning("%s", self._worded("something keeps undoing it, so repairs slow down"))
         self._warn(warning, warning)
-        return _PAUSE_SECONDS
+        return self._timeouts.pause_seconds
 
     def _failed(self, error: ApiError) -> float:
         self._writes.labels(self._part.kind, _RESULTS.get(error.code, "failed")).inc()
         self._failures += 1
         if error.code != HTTPStatus.CONFLICT or self._failures > _TRIES_BEFORE_WARNING:
             self._warn((ApiError, error.code), f"cannot write, and will keep trying: {error}")
-        return _backoff(self._failures)
+        return self._backoff(self._failures)
 
     def _warn(self, trouble: object, text: str | None, bug: Exception | None = None) -> None:
         """Logs only when `trouble` is new."""
@@ -134,7 +161,6 @@ class Publisher:
     def _worded(self, text: str) -> str:
         return f"--publish-{self._part.kind}: {printable(text)}"
 
-
-def _backoff(count: int) -> float:
-    longest = min(_PAUSE_SECONDS * 2.0 ** min(count, 20), _LONGEST_PAUSE_SECONDS)
-    return longest * random.uniform(0.5, 1)  # all nodes fail at once
+    def _backoff(self, count: int) -> float:
+        longest = min(self._timeouts.pause_seconds * 2.0 ** min(count, 20), _LONGEST_PAUSE_SECONDS)
+        return longest * random.uniform(0.5, 1)  # all nodes fail at once

@@ -1,23 +1,101 @@
 """Publishes the node's NodeResourceTopology, unless another program does."""
 
+import asyncio
+import math
+import time
+from pathlib import Path
 from typing import Any
 
+from devplugin.hardware.numa import read_numa_nodes
 from devplugin.kube import objects
-from devplugin.kube.writes import MANAGER, TOPOLOGIES, Write
+from devplugin.kube.objects import MANAGER, TOPOLOGIES, Write
+from devplugin.kube.podresources import PodResources, Unavailable
 from devplugin.model import InputError
-from devplugin.publish.publisher import Plan, seen, seen_node
-from devplugin.publish.zone_source import ZoneSource
+from devplugin.node.idle_gate import IdleGate
+from devplugin.node.state import Node
+from devplugin.node.store import AllocationStore
+from devplugin.publish.kubelet_config import ManagerSource
+from devplugin.publish.publisher import Plan, PublishTimeouts, seen, seen_node
+from devplugin.publish.zones import topology
+
+_INVENTORY_SECONDS = 5
+
+
+class ZoneSource:
+    """Gathers what the object is made from, asking the kubelet as seldom as will do."""
+
+    def __init__(
+        self,
+        node: Node,
+        store: AllocationStore,
+        idle_gate: IdleGate,
+        managers: ManagerSource,
+        pod_resources: PodResources,
+        sysfs: Path,
+        timeouts: PublishTimeouts,
+    ) -> None:
+        self._node, self._store, self._idle_gate = node, store, idle_gate
+        self._managers, self._pod_resources = managers, pod_resources
+        self._sysfs, self._timeouts = sysfs, timeouts
+        self._news: object = None
+        self._due = 0.0
+        self._failing_since = math.inf
+        self._made: dict[str, Any] | str | None = None
+
+    async def content(self) -> dict[str, Any] | None:
+        """None while the kubelet may yet answer. Raises InputError if it cannot be whole."""
+        specs = self._store.specs.values()
+        pods = {(spec.uid, spec.awaiting_admission, spec.finished) for spec in specs}
+        news = pods, self._idle_gate.calls, self._node.state.resources
+        if news != self._news or time.monotonic() >= self._due:
+            self._news, self._due = news, time.monotonic() + self._timeouts.inventory_seconds
+            try:
+                self._made, self._failing_since = await self._make(), math.inf
+            except InputError as error:
+                self._made = str(error)
+            except Unavailable as error:
+                self._made = self._without_kubelet(error.cause)
+        if isinstance(self._made, str):
+            raise InputError(self._made)
+        return self._made
+
+    async def _make(self) -> dict[str, Any]:
+        manager = await self._managers.current()
+        if isinstance(manager, str):
+            raise InputError(manager)
+        nodes = await asyncio.to_thread(read_numa_nodes, self._sysfs)
+        inventory = await self._pod_resources.inventory(_INVENTORY_SECONDS)
+        specs, state = dict(self._store.specs), self._node.state
+        if not inventory.pods and any(spec.running for spec in specs.values()):
+            raise Unavailable("it lists no pods")  # as a starting kubelet does
+        records = state.allocations.records
+        return await asyncio.to_thread(
+            topology, nodes, inventory, state.resources, records, specs, manager
+        )
+
+    def _without_kubelet(self, cause: str) -> str | None:
+        now = time.monotonic()
+        self._due, self._failing_since = (
+            now + self._timeouts.retry_seconds,
+            min(self._failing_since, now),
+        )
+        if now - self._failing_since < self._timeouts.stale_seconds:
+            return None
+        return f"the kubelet's PodResources fails: {cause}"
+
 
 _CURE = "cannot list NodeResourceTopology; check that its CRD is installed, and the role"
 
 
-class Topology:
+class TopologyPart:
+    """Makes, updates and deletes the object."""
+
     kind = "topology"
 
     def __init__(
         self,
         mirror: objects.Mirrored[objects.NodeResourceTopology],
-        node_mirror: objects.Mirrored[objects.Node],
+        node_mirror: objects.Mirrored[objects.NodeObject],
         source: ZoneSource,
     ) -> None:
         self._mirror, self._node_mirror, self._source = mirror, node_mirror, source

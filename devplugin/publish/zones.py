@@ -1,14 +1,12 @@
 """The zones and attributes of a NodeResourceTopology, v1alpha2."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from devplugin.model import InputError, TopologyManager
+from devplugin.model import InputError, PodName, Specs, TopologyManager
 from devplugin.model.numa import Block, Inventory, NumaNode, Pinned, Unit
-from devplugin.model.pods import Specs
-from devplugin.node.ledger import Claim
-from devplugin.publish.fingerprint import METHOD, counted_pods, fingerprint
+from devplugin.node.allocations import Allocation
 from devplugin.resources import Resources
 
 _MAX_NUMA_NODES = 64  # the scheduler's bit mask
@@ -28,7 +26,7 @@ def topology(
     nodes: Sequence[NumaNode],
     inventory: Inventory,
     resources: Resources,
-    claims: Iterable[Claim],
+    allocations: Iterable[Allocation],
     specs: Specs,
     manager: TopologyManager,
 ) -> dict[str, Any]:
@@ -39,17 +37,17 @@ def topology(
     # Older kubelets list finished pods, with what they once held.
     live = {p: held for p, held in inventory.pods.items() if not (p in specs and specs[p].finished)}
     allocatable, held = inventory.allocatable, list(live.values())
-    claimed = [(claim.resource, claim.id) for claim in claims if claim.pod in live]
+    allocated = [(each.resource, i) for each in allocations if each.pod in live for i in each.ids]
     by_resource = {
         "cpu": _cpus(nodes, allocatable, held),
         **_memory(nodes, allocatable, held),
-        **_devices(len(nodes), allocatable, held, resources, claimed),
+        **_devices(len(nodes), allocatable, held, resources, allocated),
     }
     attributes = {
         "topologyManagerPolicy": manager.policy,
         "topologyManagerScope": manager.scope,
         "nodeTopologyPodsFingerprint": fingerprint(counted_pods(inventory.pods.keys(), specs)),
-        "nodeTopologyPodsFingerprintMethod": METHOD,
+        "nodeTopologyPodsFingerprintMethod": "all",
     }
     if len(nodes) > _USUAL_MAX_NUMA_NODES:
         attributes["topologyManagerMaxNUMANodes"] = str(len(nodes))
@@ -125,7 +123,7 @@ def _devices(
     allocatable: Pinned,
     held: Sequence[Pinned],
     resources: Resources,
-    claimed: Iterable[tuple[str, str]],
+    allocated: Iterable[tuple[str, str]],
 ) -> dict[str, _ByNode]:
     """Ours come from our offers, as the kubelet's lack the unhealthy, and all while we restart."""
     healthy = {
@@ -135,7 +133,7 @@ def _devices(
         for entry in advertised.entries.values():
             if entry.numa_node is not None:
                 healthy[Unit(resource, entry.id, entry.numa_node)] = entry.healthy
-    taken = {*claimed, *((unit.resource, unit.id) for pod in held for unit in pod.units)}
+    taken = {*allocated, *((unit.resource, unit.id) for pod in held for unit in pod.units)}
     counts: dict[str, list[list[int]]] = {}
     for (resource, id_, node), usable in healthy.items():
         _check_exists(node, node_count, resource)
@@ -149,3 +147,20 @@ def _devices(
 def _check_exists(node: int, count: int, resource: str) -> None:
     if not 0 <= node < count:
         raise InputError(f"{resource} is on NUMA node {node}, which sysfs does not show")
+
+
+def fingerprint(pods: Iterable[PodName]) -> str:
+    """The digest by which a NUMA-aware scheduler tells whether an object counts the pods it knows."""
+    from xxhash import xxh64_hexdigest, xxh64_intdigest  # most nodes never need it
+
+    hashes = (xxh64_intdigest(p.name.encode(), xxh64_intdigest(p.namespace.encode())) for p in pods)
+    return "pfp0v001" + xxh64_hexdigest(b"".join(h.to_bytes(8, "little") for h in sorted(hashes)))
+
+
+def counted_pods(listed: Set[PodName], specs: Specs) -> set[PodName]:
+    """The scheduler hashes the node's pods in the API server that are past Pending.
+
+    That includes finished ones, which a newer kubelet does not list. Any other counts only once
+    it is listed, for only then is what it holds subtracted.
+    """
+    return {pod for pod, spec in specs.items() if spec.finished or pod in listed}

@@ -1,14 +1,12 @@
-"""Which IDs each resource advertises."""
+"""What the node advertises: each resource, and the IDs that it lists."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
-from devplugin.config import Config
-from devplugin.model import Absence, Condition, Snapshot
+from devplugin.config import Config, Level
+from devplugin.model import Absence, AffinityLevel, Condition, Machine, Snapshot
 from devplugin.model.snapshot import IMEX_CHANNEL
-from devplugin.resources.gpus import gpu_resources
-from devplugin.resources.levels import with_levels
-from devplugin.resources.nics import nic_resources
-from devplugin.resources.records import (
+from devplugin.resources.advertised import (
     ACCOMPANYING,
     AdvertisedDevice,
     AdvertisedId,
@@ -17,6 +15,8 @@ from devplugin.resources.records import (
     Pool,
     Resources,
 )
+from devplugin.resources.gpus import gpu_resources
+from devplugin.resources.nics import nic_resources
 
 __all__ = [
     "ACCOMPANYING",
@@ -61,3 +61,29 @@ def build_resources(
         conditions=conditions,
         warnings=tuple(dict.fromkeys((*snapshot.warnings, *warnings))),
     )
+
+
+def with_levels(machine: Machine, wanted: Iterable[str | Level]) -> tuple[Machine, list[str]]:
+    """One config serves many nodes, so a device that this one lacks is only a warning."""
+    derived = {level.name: level for level in machine.derived_levels()}
+    levels, warnings = [], []
+    for level in wanted:
+        if isinstance(level, str):
+            levels.append(derived[level.lower()])
+            continue
+        groups, placed = [], set()
+        for references in level.groups:
+            group = set()
+            for reference in references:
+                device = machine.find(reference)
+                if device is None or device.id in placed:
+                    cause = "is not on this node" if device is None else "is in two groups"
+                    warnings.append(f"affinity level {level.name!r}: {reference!r} {cause}")
+                else:
+                    group.add(device.id)
+            placed |= group
+            groups.append(frozenset(group))
+        levels.append(AffinityLevel(name=level.name, groups=tuple(filter(None, groups))))
+    if tuple(levels) != machine.levels:
+        machine = replace(machine, levels=tuple(levels))
+    return machine, warnings

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from devplugin.config import Config, Gpus
 from devplugin.config.gpus import MIG_PREFIX
 from devplugin.model import Condition, Gpu, MigInstance
-from devplugin.resources.records import AdvertisedDevice, AdvertisedResource, Mode, units
+from devplugin.resources.advertised import AdvertisedDevice, AdvertisedResource, Mode, units
 from devplugin.resources.selection import any_match
 
 _Piece = tuple[str, Gpu, MigInstance | None]

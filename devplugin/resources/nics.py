@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from devplugin.config import Accompany, Config, NicPool
 from devplugin.model import Condition, Machine, Nic
 from devplugin.model.ids import share_id
-from devplugin.resources.records import (
+from devplugin.resources.advertised import (
     AdvertisedId,
     AdvertisedResource,
     Mode,

@@ -1,1 +1,1 @@
-"""The host's files: those that people give us, and those that we write."""
+"""The operating system: files, locks, sockets, threads, child processes and HTTP."""

@@ -1,11 +1,23 @@
-"""Reading text as people save it, and writing so that a crash leaves the old or the new."""
+"""Reading text as people save it, and writing so that a crash leaves the old file or the new."""
+
+from __future__ import annotations
 
 import codecs
+import contextlib
+import logging
 import os
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
 
 from devplugin.model import InputError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_BYTES = 4 << 20
 MAX_FILES = 256
@@ -42,7 +54,7 @@ def read_folder(path: Path) -> dict[str, str]:
     return {file.name: read_text(file) for file in files}
 
 
-def write_atomically(path: Path, text: str, mode: int = 0o600) -> None:
+def write_atomically(path: Path, text: str, mode: int = 0o600, fsync: bool = True) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
@@ -50,7 +62,56 @@ def write_atomically(path: Path, text: str, mode: int = 0o600) -> None:
             file.write(text)
             file.flush()
             os.fchmod(descriptor, mode)
-            os.fsync(descriptor)
+            if fsync:
+                os.fsync(descriptor)
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+@dataclass
+class StateFile(Generic[T]):
+    """A small file in the state folder. Trouble with it is a warning, never a reason to stop."""
+
+    path: Path
+    parse: Callable[[str], T]
+    dump: Callable[[T], str]
+    fsync: bool = True
+    _has_warned: bool = field(default=False, init=False)
+
+    @staticmethod
+    def of_json(path: Path, shape: type[T], fsync: bool = True) -> StateFile[T]:
+        return StateFile(
+            path,
+            parse=lambda text: msgspec.json.decode(text, type=shape),
+            dump=lambda value: msgspec.json.encode(value).decode(),
+            fsync=fsync,
+        )
+
+    def load(self, set_damage_aside: bool = True) -> T | None:
+        """None if it is missing or damaged. Set aside, damage survives the next save."""
+        try:
+            return self.parse(read_text(self.path)) if self.path.exists() else None
+        except (InputError, OSError, RecursionError, msgspec.DecodeError) as error:
+            if set_damage_aside:
+                aside = self.path.with_name(f"{self.path.name}.damaged")
+                log.warning("Setting %s aside as %s: %s", self.path, aside.name, error)
+                with contextlib.suppress(OSError):
+                    self.path.replace(aside)
+            return None
+
+    def save(self, value: T) -> bool:
+        """Returns whether it was written."""
+        try:
+            write_atomically(self.path, self.dump(value), fsync=self.fsync)
+        except OSError as error:
+            self.warn_unwritable(error)
+            return False
+        self._has_warned = False
+        return True
+
+    def warn_unwritable(self, error: OSError) -> None:
+        """Once, until a save succeeds."""
+        if not self._has_warned:
+            log.warning("Cannot write %s (%s); a restart will forget it", self.path, error.strerror)
+        self._has_warned = True

@@ -27,7 +27,7 @@ def host(tmp_path):
 async def started(n, host, timeouts=BRISK):
     """The plugin, on a kubelet that has forgotten any earlier lists."""
     await n.kubelet.restart()
-    async with n.serving(host.roots, timeouts=timeouts):
+    async with n.serving(host.roots, hardware_timeouts=timeouts):
         await n.offered()
         yield n
 
@@ -86,7 +86,7 @@ async def test_a_bad_handle_at_start_up_leaves_the_other_gpus(host):
 @in_loop
 async def test_a_driver_that_loads_late_needs_no_restart(host):
     host.list_gpus([])
-    async with bench(HGX) as n, n.serving(host.roots, timeouts=BRISK):
+    async with bench(HGX) as n, n.serving(host.roots, hardware_timeouts=BRISK):
         await n.kubelet.wait_for(NIC)
         host.list_gpus(range(8))
         await n.kubelet.wait_for(GPU, lambda gpus: len(gpus) == 8)

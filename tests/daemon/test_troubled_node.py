@@ -99,7 +99,10 @@ async def test_a_cordon_by_name_stays_with_its_gpu_when_indexes_shift(host):
 @in_loop
 async def test_rails_wait_for_the_gpus_on_the_bus(host, caplog):
     host.fail("nvml", HANG)
-    async with bench(HGX, RAILS) as n, n.serving(host.roots, timeouts=replace(BRISK, first_s=0.1)):
+    async with (
+        bench(HGX, RAILS) as n,
+        n.serving(host.roots, hardware_timeouts=replace(BRISK, first_s=0.1)),
+    ):
         await eventually(lambda: "no rails are offered" in caplog.text)
         assert "so no GPU is known yet" in caplog.text
         host.fail("nvml", None)
@@ -109,7 +112,7 @@ async def test_rails_wait_for_the_gpus_on_the_bus(host, caplog):
 @in_loop
 async def test_a_node_without_gpus_offers_its_nics_despite_rails(tmp_path):
     host = StandInNode(tmp_path, Machine.build(nics=HGX.nics))
-    async with bench(host.machine, RAILS) as n, n.serving(host.roots, timeouts=BRISK):
+    async with bench(host.machine, RAILS) as n, n.serving(host.roots, hardware_timeouts=BRISK):
         assert len(await n.kubelet.wait_for(NIC)) == 10
 
 

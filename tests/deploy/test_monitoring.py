@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from devplugin.daemon.metrics import Counts
-from devplugin.daemon.status import DeviceStatus, ResourceStatus, Status
+from devplugin.daemon.metrics import Metrics
+from devplugin.daemon.status import DeviceStatus, PluginStatus, ResourceStatus
 from devplugin.model import Condition, NvmlState
 
 FILES = Path(__file__).parents[2] / "deploy/helm/devplugin/files"
@@ -36,7 +36,7 @@ def served():
         healthy=0,
         free=0,
     )
-    status = Status(
+    status = PluginStatus(
         not_ready=None,
         config_source="default.yaml",
         config_error=None,
@@ -45,7 +45,7 @@ def served():
         devices=[gpu],
         warnings=[],
     )
-    counts = Counts()
+    counts = Metrics()
     counts.add_gauges(lambda: status, pod_names=True)
     series = {"up": [{}]}
     for family in counts.registry.collect():

@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from devplugin.kube.writes import NODES, TOPOLOGIES
+from devplugin.kube.objects import NODES, TOPOLOGIES
 from tests.e2e.cluster import until
 from tests.e2e.lab import api_client
 from tests.e2e.pods import GPU, container

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from devplugin.daemon.status import Status
+from devplugin.daemon.status import PluginStatus
 from devplugin.topology.builtin import MACHINES
 from tests.e2e.cluster import condition, until
 from tests.e2e.pods import GPU, NIC
@@ -66,7 +66,7 @@ class Plugin:
 
     def status(self):
         text = self.cluster.kubectl("exec", self.name, "--", "devplugin", "status", "-o", "json")
-        return msgspec.json.decode(text, type=Status)
+        return msgspec.json.decode(text, type=PluginStatus)
 
     def log(self):
         return self.cluster.kubectl("logs", self.name)

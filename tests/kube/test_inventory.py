@@ -1,7 +1,7 @@
 import grpc
 
 from devplugin.kube import podresources_pb2 as pb
-from devplugin.kube.inventory import take_inventory
+from devplugin.kube.podresources import PodResources
 from devplugin.model import PodName
 from devplugin.model.numa import Block, Pinned, Unit
 from devplugin.system.sockets import serve
@@ -39,7 +39,8 @@ async def test_namesakes_add_up_and_a_pods_own_memory_covers_its_containers():
         (root / "pod-resources").mkdir()
         handler = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
         server = await serve(root / "pod-resources/kubelet.sock", handler)
-        inventory = await take_inventory(root)
+        async with PodResources(root) as resources:
+            inventory = await resources.inventory(10)
         await server.stop(None)
     assert inventory.allocatable == Pinned(cpus=frozenset({4, 5, 6}))
     assert inventory.pods == {

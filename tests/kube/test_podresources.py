@@ -10,10 +10,8 @@ from tests.support.plugin import GPU, NIC, container, in_loop, pod, served
 
 @contextlib.asynccontextmanager
 async def listing():
-    async with served() as (kubelet, _):
-        resources = PodResources(kubelet.root)
+    async with served() as (kubelet, _), PodResources(kubelet.root) as resources:
         yield kubelet, resources
-        await resources.close()
 
 
 @in_loop

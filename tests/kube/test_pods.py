@@ -107,9 +107,8 @@ async def test_a_late_get_undoes_neither_an_update_nor_a_deletion(server, delete
 
 
 @in_loop
-async def test_a_fetched_spec_that_no_watch_confirms_is_forgotten(server, monkeypatch):
-    monkeypatch.setattr("devplugin.kube.pods._FETCHED_LIFE_SECONDS", 0.2)
-    async with server, watching(server) as pods:
+async def test_a_fetched_spec_that_no_watch_confirms_is_forgotten(server):
+    async with server, watching(server, fetched_life_seconds=0.2) as pods:
         server.hold_watches()
         server.put(A)
         await pods.fetch([A.name], 600)

@@ -3,8 +3,9 @@ import random
 from devplugin.config import Config
 from devplugin.model import Snapshot
 from devplugin.model.quality import Quality, leftovers
-from devplugin.placement import Assessor, decide, what_if
-from devplugin.placement.runner_up import rivals, runner_up
+from devplugin.placement import Assessor, decide
+from devplugin.placement.explanation import rivals, runner_up
+from devplugin.placement.request import first_request, free_ids
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
 from tests.strategy.test_topology import every_set
@@ -16,9 +17,7 @@ def test_the_runner_up_is_the_second_of_all_sets():
     for _ in range(60):
         machine, wants = random_machine(rng, 5, 4), {GPU: rng.randint(1, 5), NIC: rng.randint(1, 4)}
         resources = build_resources(Snapshot(machine=machine), Config())
-        decision = decide(
-            what_if.first_request(wants, what_if.free_ids(resources)), resources, strategies
-        )
+        decision = decide(first_request(wants, free_ids(resources)), resources, strategies)
         holds = {resource: frozenset(ids) for resource, ids in decision.plan.items()}
         outcome = Assessor(resources, strategies).outcome(
             decision.request.container, holds, [decision]

@@ -1,19 +1,20 @@
 import asyncio
 import json
+from dataclasses import replace
 from http import HTTPStatus
 
 from devplugin.daemon import main
-from devplugin.daemon.metrics import Counts
-from devplugin.kube.writes import NODES
+from devplugin.daemon.metrics import Metrics
+from devplugin.kube.objects import NODES
 from devplugin.model import PodName
-from devplugin.node import idle_gate as lulls
-from devplugin.publish import Publish, report
+from devplugin.publish import report
+from devplugin.publish.publishing import PublishOptions
 from devplugin.publish.report import format as wire
 from tests.support.plugin import GPU, NIC, eventually, in_loop
 from tests.support.publishing import (
+    HURRIED,
     cluster,
     configure_kubelet,
-    hurried,  # noqa: F401
     metadata,
     publishing,
     rounds,
@@ -54,9 +55,8 @@ async def test_a_pod_costs_two_writes_and_a_restart_none():
 
 
 @in_loop
-async def test_half_a_pod_is_never_published_however_slow_its_admission(monkeypatch):
-    monkeypatch.setattr(lulls, "_QUIET_SECONDS", 0.2)
-    async with cluster() as n, reporting(n):
+async def test_half_a_pod_is_never_published_however_slow_its_admission():
+    async with cluster() as n, reporting(n, timeouts=replace(HURRIED, quiet_seconds=0.2)):
         await eventually(lambda: published(n))
         n.kubelet.list_delay_seconds = 0.1
         await asyncio.gather(n.admit(gpus=1, nics=1), n.admit(gpus=1, nics=1))
@@ -67,8 +67,8 @@ async def test_half_a_pod_is_never_published_however_slow_its_admission(monkeypa
 
 @in_loop
 async def test_a_refusal_is_one_warning_and_a_deleted_report_comes_back(caplog, monkeypatch):
-    counts = Counts()
-    monkeypatch.setattr(main, "Counts", lambda: counts)
+    counts = Metrics()
+    monkeypatch.setattr(main, "Metrics", lambda: counts)
 
     def counted(result):
         labels = {"kind": "report", "result": result}
@@ -117,23 +117,22 @@ async def test_the_younger_of_two_instances_publishes_until_it_goes():
 
 
 @in_loop
-async def test_a_report_that_outgrows_its_limit_is_removed(monkeypatch):
+async def test_a_report_that_outgrows_its_limit_is_removed():
     async with cluster() as n, reporting(n):
         await eventually(lambda: published(n))
-        monkeypatch.setattr(wire, "MAX_BYTES", 10)
-        await n.admit(gpus=1)
+        n.configure({"nics": {"pools": {"mode": "shared", "shares": wire.MAX_IDS // 10 + 1}}})
         await eventually(lambda: not published(n))
         assert "over the limit" in (await warnings(n))[0]
 
 
 @in_loop
-async def test_nothing_is_written_in_shadow_mode_or_before_holdings_are_listed():
+async def test_nothing_is_written_in_shadow_mode_or_before_the_kubelet_has_listed_its_pods():
     async with cluster() as n:
-        async with n.serving(shadow=True, publish=Publish(report=True)):
+        async with n.serving(shadow=True, publish=PublishOptions(report=True)):
             await eventually(lambda: "watch" in n.api.requests)
             assert json.loads(await n.command("status", "-o", "json"))["shadow"] == []
         assert n.api.requests.count("list") == 1  # the pods, and not the Node
         n.kubelet.list_gone = True
-        async with reporting(n):
+        async with n.serving(publish=PublishOptions(report=True, timeouts=HURRIED)):
             await rounds()
         assert not n.api.writes

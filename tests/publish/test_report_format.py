@@ -9,7 +9,7 @@ from devplugin.config import Config
 from devplugin.extender import memo
 from devplugin.extender.verdict import Fit, State, Wish, judge
 from devplugin.model import ContainerSpec, InputError, NoFit, Role, Snapshot, TopologyManager
-from devplugin.node.ledger import Claim
+from devplugin.node.allocations import Allocation
 from devplugin.placement.forecast import forecast
 from devplugin.publish import report
 from devplugin.resources import build_resources
@@ -109,8 +109,8 @@ def test_a_damaged_report_is_refused_or_can_be_judged():
 def test_a_deleted_pod_that_the_kubelet_last_listed_holds_nothing():
     plugin, running, deleted = Plugin(), pod("running"), pod("deleted")
     holders = running.name, deleted.name, None
-    claims = [Claim(GPU, f"GPU{n}", name, frozenset()) for n, name in enumerate(holders)]
-    text = report.write(*plugin.parts, plugin.manager, claims, {running.name: running})
+    allocations = [Allocation(GPU, frozenset({f"GPU{n}"}), name) for n, name in enumerate(holders)]
+    text = report.write(*plugin.parts, plugin.manager, allocations, {running.name: running})
     assert report.read(text).held == {running.uid: {GPU: {0: 1}}, "": {GPU: {2: 1}}}
 
 

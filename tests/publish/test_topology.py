@@ -1,14 +1,15 @@
+from dataclasses import replace
+
 from devplugin.kube import podresources_pb2 as pb
-from devplugin.kube.writes import NODES, TOPOLOGIES
+from devplugin.kube.objects import NODES, TOPOLOGIES
 from devplugin.model import PodName
-from devplugin.publish import zone_source
-from devplugin.publish.fingerprint import fingerprint
+from devplugin.publish.zones import fingerprint
 from tests.support.plugin import GPU, eventually, in_loop
 from tests.support.publishing import (
+    HURRIED,
     amounts,
     attributes,
     cluster,
-    hurried,  # noqa: F401
     metadata,
     numa_sysfs,
     publishing,
@@ -79,17 +80,16 @@ async def test_another_writers_object_is_left_until_it_is_deleted():
 
 
 @in_loop
-async def test_the_object_is_removed_while_it_cannot_be_whole(monkeypatch):
-    monkeypatch.setattr(zone_source, "_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(zone_source, "_POLL_SECONDS", 0.01)
+async def test_the_object_is_removed_while_it_cannot_be_whole():
+    eager = replace(HURRIED, inventory_seconds=0.01, retry_seconds=0.01)
     async with cluster() as n:
         n.api.objects[TOPOLOGIES] = None
-        async with keeping(n):
+        async with keeping(n, timeouts=eager):
             await eventually(lambda: published(n))
             n.kubelet.list_gone = True
             await rounds()
             assert published(n)
-            monkeypatch.setattr(zone_source, "_STALE_SECONDS", 0)
+        async with keeping(n, timeouts=replace(eager, stale_seconds=0)):
             await eventually(lambda: not published(n))
             n.kubelet.list_gone = False
             await eventually(lambda: published(n))

@@ -4,9 +4,8 @@ from devplugin.config import Config
 from devplugin.hardware.numa import read_numa_nodes
 from devplugin.model import Condition, InputError, PodName, Snapshot, TopologyManager
 from devplugin.model.numa import Block, Inventory, Pinned, Unit
-from devplugin.node.ledger import Claim
-from devplugin.publish.fingerprint import counted_pods, fingerprint
-from devplugin.publish.zones import topology
+from devplugin.node.allocations import Allocation
+from devplugin.publish.zones import counted_pods, fingerprint, topology
 from devplugin.resources import build_resources
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
@@ -18,13 +17,13 @@ A, B = PodName("default", "a"), PodName("default", "b")
 NOTHING = Pinned()
 
 
-def made(root, allocatable=NOTHING, pods=(), claims=(), specs=(), ids=(0, 1), conditions=()):
+def made(root, allocatable=NOTHING, pods=(), allocations=(), specs=(), ids=(0, 1), conditions=()):
     snapshot = Snapshot(machine=by_name(MACHINES["hgx-h100"]()), described=True)
     return topology(
         read_numa_nodes(numa_sysfs(root, ids)),
         Inventory(allocatable=allocatable, pods=dict(pods)),
         build_resources(snapshot, Config(), dict(conditions)),
-        claims,
+        allocations,
         {spec.name: spec for spec in specs},
         TopologyManager(),
     )
@@ -71,7 +70,10 @@ def test_every_zone_lists_every_device_with_health_and_init_containers_counted(t
         tmp_path,
         Pinned(units=vfs),
         pods={A: Pinned(units=frozenset({Unit(GPU, "GPU0", 0), Unit("intel.com/vf", "x", 1)}))},
-        claims=[Claim(GPU, "GPU1", A, frozenset()), Claim(GPU, "GPU2", B, frozenset())],
+        allocations=[
+            Allocation(GPU, frozenset({"GPU1"}), A),
+            Allocation(GPU, frozenset({"GPU2"}), B),
+        ],
         conditions={"GPU7": Condition(healthy=False, reason="xid", detail="", since=0)},
         ids=(0, 1, 2),
     )

@@ -5,7 +5,8 @@ import pytest
 
 from devplugin.config import loads
 from devplugin.model import Condition, InputError, Snapshot
-from devplugin.placement import decide, what_if
+from devplugin.placement import decide
+from devplugin.placement.request import first_request, free_ids
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
 from devplugin.topology.builtin import MACHINES
@@ -111,10 +112,10 @@ def test_every_strategy_places_any_mix_of_modes_without_falling_back(strategy):
         for _ in range(15):
             free = {
                 resource: frozenset(rng.sample(sorted(ids), 1 + len(ids) * 2 // 3))
-                for resource, ids in what_if.free_ids(made).items()
+                for resource, ids in free_ids(made).items()
             }
             wants = {r: rng.randint(1, min(4, len(free[r]))) for r in rng.sample(sorted(free), 3)}
-            question = what_if.first_request(wants | {"a/pool": 1}, free, strategy)
+            question = first_request(wants | {"a/pool": 1}, free, strategy)
             decision = decide(question, made, Strategies(config))
             assert not decision.fallbacks
             assert {r: len(free[r].intersection(ids)) for r, ids in decision.plan.items()} == wants

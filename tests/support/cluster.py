@@ -13,7 +13,7 @@ import httpx2
 
 from devplugin.config import loads
 from devplugin.model import Condition, Snapshot, TopologyManager
-from devplugin.node.ledger import Claim
+from devplugin.node.allocations import Allocation
 from devplugin.publish import report
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
@@ -63,13 +63,14 @@ class Plugin:
 
     def report(self):
         specs = {name: pod(name) for name in self.held if name}
-        claims = [
-            Claim(resource, each, specs[name].name if name else None, frozenset())
+        allocations = [
+            Allocation(resource, frozenset(ids), specs[name].name if name else None)
             for name, grants in self.held.items()
             for resource, ids in grants.items()
-            for each in ids
         ]
-        return report.write(*self.parts, self.manager, claims, {s.name: s for s in specs.values()})
+        return report.write(
+            *self.parts, self.manager, allocations, {s.name: s for s in specs.values()}
+        )
 
 
 def busy(*gpus, **settings):

@@ -13,14 +13,17 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from devplugin.cli import main
-from devplugin.daemon.main import Options, serve
+from devplugin.daemon.main import ServeOptions, serve
 from devplugin.model import ContainerSpec, Machine, PodName, Snapshot
 from devplugin.model.quality import Quality
+from devplugin.node.timeouts import NodeTimeouts
 from devplugin.system.files import write_atomically
 from devplugin.tools.simulator import ApiServer, Kubelet
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
 from tests.support.plugin import GPU, NIC, container, pod, running, short_folder
+
+TRUSTING = NodeTimeouts(kubelet_start_seconds=0, absence_seconds=0)
 
 
 @dataclass
@@ -68,7 +71,9 @@ class Bench:
     async def serving(self, hardware=None, api=True, **options):
         """In this process, so that `caplog` sees its log."""
         options.setdefault("config", self.root / "config.yaml")
-        options = Options(
+        if not api:  # then only the kubelet can tell that a pod has gone, and a test is short
+            options.setdefault("timeouts", TRUSTING)
+        options = ServeOptions(
             hardware=hardware or Snapshot(machine=self.machine, described=True),
             kubelet_dir=self.root,
             state_dir=self.root / "state",

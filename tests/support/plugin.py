@@ -8,9 +8,11 @@ import tempfile
 from pathlib import Path
 
 from devplugin.edits import ContainerEdits, DeviceNode
-from devplugin.frontends.deviceplugin import Plugins, Refused
+from devplugin.frontends.deviceplugin.plugin import Endpoints
+from devplugin.frontends.deviceplugin.service import Refused
 from devplugin.kube import Pods, connect
 from devplugin.model import ContainerSpec, PodName, PodSpec, Role
+from devplugin.node.idle_gate import IdleGate
 from devplugin.resources import AdvertisedDevice
 from devplugin.tools.simulator import Kubelet
 
@@ -91,7 +93,7 @@ class LowestFirst:
 
 @contextlib.asynccontextmanager
 async def plugin(root, lists=LISTS, backend=None):
-    plugins = Plugins(root, backend or LowestFirst())
+    plugins = Endpoints(root, backend or LowestFirst(), IdleGate())
     plugins.advertise(lists)
     async with running(plugins.run()):
         yield plugins
@@ -111,9 +113,9 @@ async def served(backend=None, api=None):
 
 
 @contextlib.asynccontextmanager
-async def watching(server, wait=True):
+async def watching(server, wait=True, **options):
     api = connect(server.kubeconfig, server.node_name)
-    pods = Pods(api)
+    pods = Pods(api, **options)
     async with running(pods.run()):
         await eventually(lambda: pods.watching or not wait)
         yield pods

@@ -6,19 +6,14 @@ import json
 
 import pytest
 
-from devplugin.kube.writes import NODES
-from devplugin.node import idle_gate as lulls
-from devplugin.publish import Publish, publisher, wiring
+from devplugin.kube.objects import NODES
+from devplugin.node.idle_gate import IdleGate
+from devplugin.publish.publisher import PublishTimeouts
+from devplugin.publish.publishing import PublishOptions
 from tests.support.daemon import bench
 from tests.support.plugin import eventually
 
-
-@pytest.fixture(autouse=True)
-def hurried(monkeypatch):
-    monkeypatch.setattr(publisher, "_TICK_SECONDS", 0.005)
-    monkeypatch.setattr(publisher, "_PAUSE_SECONDS", 0.03)
-    monkeypatch.setattr(lulls, "_QUIET_SECONDS", 0.05)
-    monkeypatch.setattr(wiring, "_POLL_SECONDS", 0.002)
+HURRIED = PublishTimeouts(tick_seconds=0.005, pause_seconds=0.03, quiet_seconds=0.05)
 
 
 @contextlib.asynccontextmanager
@@ -30,8 +25,8 @@ async def cluster(machine="hgx-h100", labels=(), **settings):
 
 
 @contextlib.asynccontextmanager
-async def publishing(n, **wanted):
-    async with n.serving(publish=Publish(**wanted)):
+async def publishing(n, timeouts=HURRIED, **wanted):
+    async with n.serving(publish=PublishOptions(timeouts=timeouts, **wanted)):
         await n.offered()
         yield
 
@@ -52,15 +47,15 @@ async def warnings(n):
 
 async def rounds(count=10):
     """Waits until the publishers have had this many more chances to write."""
-    left, wait = count, lulls.IdleGate.wait
+    left, wait = count, IdleGate.wait
 
-    async def counted(self):
+    async def counted(self, seconds):
         nonlocal left
-        await wait(self)
+        await wait(self, seconds)
         left -= 1
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lulls.IdleGate, "wait", counted)
+        patch.setattr(IdleGate, "wait", counted)
         await eventually(lambda: left <= 0)
     await asyncio.sleep(0)
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from devplugin.model import InputError
-from devplugin.system.kubelet_config import read_topology_manager
+from devplugin.publish.kubelet_config import read_topology_manager
 
 KIND = "kind: KubeletConfiguration\n"
 SETTINGS = {

@@ -9,14 +9,14 @@ from rich.text import Text
 
 from devplugin.cli.render.explanation import in_brief
 from devplugin.cli.render.lines import hanging
-from devplugin.daemon.status import DeviceStatus, Status
+from devplugin.daemon.status import DeviceStatus, PluginStatus
 from devplugin.model.errors import printable
 from devplugin.resources import Mode
 
 _DECISIONS_SHOWN = 10
 
 
-def show(status: Status) -> None:
+def show(status: PluginStatus) -> None:
     console = Console(highlight=False)
     for line in _summary(status, console.width):
         console.print(line)
@@ -31,7 +31,7 @@ def show(status: Status) -> None:
             console.print(line)
 
 
-def _summary(status: Status, width: int) -> Iterator[Text]:
+def _summary(status: PluginStatus, width: int) -> Iterator[Text]:
     if status.not_ready:
         yield Text(f"Not ready: {status.not_ready}", "red")
     else:
@@ -61,7 +61,7 @@ def _health(device: DeviceStatus) -> Text:
     return Text(f"{state} ({device.condition.reason})", style)
 
 
-def _reasons(status: Status, width: int) -> Iterator[Text]:
+def _reasons(status: PluginStatus, width: int) -> Iterator[Text]:
     reasons = {
         d.name: d.left_out or f"{d.condition.detail} (since {_when(d.condition.since)})"
         if d.condition
@@ -74,7 +74,7 @@ def _reasons(status: Status, width: int) -> Iterator[Text]:
         yield from hanging(f"{name}: ", reason or "", width)
 
 
-def _decisions(status: Status, width: int) -> Iterator[Text]:
+def _decisions(status: PluginStatus, width: int) -> Iterator[Text]:
     if status.decisions:
         yield Text("\nLatest decisions", "bold")
     for decision in status.decisions[-_DECISIONS_SHOWN:]:
@@ -84,7 +84,7 @@ def _decisions(status: Status, width: int) -> Iterator[Text]:
             yield from hanging(f"  {lead}", text, width)
 
 
-def _shadow(status: Status, width: int) -> Iterator[Text]:
+def _shadow(status: PluginStatus, width: int) -> Iterator[Text]:
     if not (running := status.shadow):
         return
     worse = sum(bool(each.shortfall) for each in running)

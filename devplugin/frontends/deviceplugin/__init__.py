@@ -1,6 +1,10 @@
-"""gRPC with the kubelet: the device plugin that it calls, and its PodResources list."""
+"""The kubelet's device plugin protocol, whole.
 
-from devplugin.frontends.deviceplugin.plugins import Plugins
-from devplugin.frontends.deviceplugin.service import CALL_SECONDS, Backend, Refused
-
-__all__ = ["CALL_SECONDS", "Backend", "Plugins", "Refused"]
+| Module | Its job |
+|---|---|
+| `plugin` | The front end: one endpoint for each resource in the node's state |
+| `allocator` | The answers to GetPreferredAllocation and Allocate. Start here. |
+| `identify`, `attribution` | Which container a call is for, since no call names one |
+| `service` | The gRPC service, and the encoding of devices and container edits |
+| `endpoint`, `folder` | Staying registered through restarts of the kubelet and upgrades of ours |
+"""

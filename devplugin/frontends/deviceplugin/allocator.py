@@ -1,77 +1,98 @@
-"""Answers GetPreferredAllocation and Allocate. An error here kills a pod; a stall, the node."""
+"""Answers GetPreferredAllocation and Allocate.
+
+An error from either fails the pod for good, and a stall blocks every admission on the node.
+"""
 
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from devplugin.daemon.reporter import Reporter
-from devplugin.edits import ContainerEdits, edits_for
-from devplugin.edits.grant import grant
-from devplugin.frontends.deviceplugin import Refused
-from devplugin.frontends.deviceplugin.admissions import Admissions
-from devplugin.model import Container
+from devplugin.edits import ContainerEdits, describe_grant, edits_for
+from devplugin.frontends.deviceplugin.identify import Identified, Identifier
+from devplugin.frontends.deviceplugin.service import Refused
+from devplugin.model import Container, Grants
+from devplugin.node.allocations import Allocation
 from devplugin.node.conflicts import clashes
-from devplugin.node.node import Node
 from devplugin.node.sandbox import Sandbox
-from devplugin.node.timeouts import seconds_to_wait
-from devplugin.placement import ContainerRequest, Decision
-from devplugin.resources import AdvertisedDevice, AdvertisedResource
+from devplugin.node.state import Node, NodeState
+from devplugin.node.store import AllocationStore
+from devplugin.node.timeouts import NodeTimeouts
+from devplugin.placement import ContainerRequest, Decision, NumaHint
+from devplugin.placement.companions import companions
+from devplugin.resources import AdvertisedDevice, AdvertisedId
 
 _ALLOCATE_FOLLOWS_SECONDS = 1
 
 
+class Observer(Protocol):
+    """Whoever logs, counts and explains the answers. It hears of each once that has left."""
+
+    def decided(self, decision: Decision, seconds: float, list_seconds: float) -> None: ...
+    def allocated(
+        self, container: Container, holds: Grants, decision: Decision | None, seconds: float
+    ) -> None: ...
+    def refused(self, container: Container, why: str) -> None: ...
+
+
 class Allocator:
+    """The backend of every resource's gRPC service."""
+
     def __init__(
-        self, node: Node, admissions: Admissions, sandbox: Sandbox, reporter: Reporter
+        self,
+        node: Node,
+        store: AllocationStore,
+        identifier: Identifier,
+        sandbox: Sandbox,
+        observer: Observer,
+        timeouts: NodeTimeouts,
     ) -> None:
-        self._node, self._admissions = node, admissions
-        self._sandbox, self._reporter = sandbox, reporter
+        self._node, self._store, self._identifier = node, store, identifier
+        self._sandbox, self._observer, self._timeouts = sandbox, observer, timeouts
         self._answered: tuple[Decision, float] | None = None
+        # The kubelet may allocate an ID just as we withdraw it, and that pod must not fail.
+        self._ever_advertised: dict[str, dict[str, AdvertisedId]] = {}
+        node.subscribe(self._remember_ids)
 
     async def prefer(
         self, resource: str, available: Sequence[str], must_include: Sequence[str], size: int
     ) -> Sequence[str]:
-        started = time.monotonic()
-        must = frozenset(must_include)
-        ids = must.union(self._node.ever_advertised.get(resource, {}).keys() & available)
-        self._check_known(resource, must if len(ids) >= size else [*must, *available])
-        if not max(1, len(must)) <= size <= len(ids):
-            raise Refused(f"cannot choose {size} of {len(ids)} IDs, {len(must)} of them required")
+        """GetPreferredAllocation: identify the container, read the node's state, place, answer."""
+        started, required = time.monotonic(), frozenset(must_include)
+        offered = self._checked_offer(resource, available, required, size)
+        if resource in self._node.state.resources.pools:  # any share of a pool is as good
+            return [*required, *sorted(offered - required)][:size]
 
-        if resource in self._node.resources.pools:
-            return [*must, *sorted(ids - must)][:size]
+        found = await self._identifier.identify(resource, size, self._node.state.resources, started)
+        numa_hint = self._learn_from_offer(resource, offered, required, found)
 
-        found = await self._admissions.find(resource, size, self._node.resources, started)
-        holdings, resources = self._admissions.holdings, self._node.resources.placeable
-        hint = None
-        if advertised := resources.get(resource):
-            hint = holdings.correct(advertised, ids, must) or _numa_hint(
-                found.container, advertised, must
-            )
-        if len(safe := must | ids - self._clashes(resource, ids)) >= size:
-            ids = safe
+        state = self._node.state
         request = ContainerRequest(
+            container=found.container,
             resource=resource,
             size=size,
-            available=ids,
-            must_include=must,
-            container=found.container,
-            free={name: holdings.free(each) for name, each in resources.items()},
-            numa_hint=hint,
+            available=self._without_held(resource, offered, required, size),
+            must_include=required,
+            free={
+                r: state.allocations.likely_free(each)
+                for r, each in state.resources.placeable.items()
+            },
+            numa_hint=numa_hint,
             fallbacks=found.fallbacks,
         )
-        decision = await self._sandbox.decide(
-            request, self._node.resources, self._node.strategies, seconds_to_wait(started)
-        )
+        seconds = self._timeouts.source_seconds_left(started)
+        decision = await self._sandbox.decide(request, state.resources, state.strategies, seconds)
 
         now = time.monotonic()
         self._answered = decision, now
-        report = self._reporter.decided  # once the answer has left
-        asyncio.get_running_loop().call_soon(report, decision, now - started, found.list_seconds)
+        asyncio.get_running_loop().call_soon(
+            self._observer.decided, decision, now - started, found.list_seconds
+        )
         return decision.answer
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
-        started, granted = time.monotonic(), frozenset(ids)
+        """Allocate: record the grant, and tell the runtime what the container receives."""
+        started, granted, loop = time.monotonic(), frozenset(ids), asyncio.get_running_loop()
         self._check_known(resource, granted)
         if not ids or len(granted) < len(ids):
             raise Refused("Allocate needs at least one ID, and none twice")
@@ -79,53 +100,91 @@ class Allocator:
         if decision := self._decision_for(resource, granted):
             container = decision.request.container
         else:
-            found = await self._admissions.find(resource, len(ids), self._node.resources, started)
+            found = await self._identifier.identify(
+                resource, len(ids), self._node.state.resources, started
+            )
             container = found.container
-        node, entries = self._node, self._entries(resource, granted)
-        if why := self._refusal(resource, granted, entries):
-            asyncio.get_running_loop().call_soon(self._reporter.refused, container, why)
+        state, devices = self._node.state, self._devices(resource, granted)
+        if why := _refusal(state, resource, granted, devices):
+            loop.call_soon(self._observer.refused, container, why)
             raise Refused(why)
-        holds = self._admissions.record(container, resource, granted)
 
-        carried = grant(node.resources, container, holds, resource, entries)
-        extra = frozenset(nic.id for nic in carried.nics) - {e.device.id for e in entries}
+        holds = self._identifier.record(resource, granted)
+        along = companions(state.resources, container, holds)
+        grant = describe_grant(state.resources, container, holds, along, resource, devices)
+        edits = edits_for(grant, state.snapshot, state.config, state.cdi_names or frozenset())
+
         uid = container.pod_spec.uid if container.pod_spec else None
-        self._admissions.holdings.ledger.granted(resource, granted, container.pod, uid, extra)
-        if (
-            not (offered := node.resources.advertised.get(resource))
-            or granted - offered.entries.keys()
-        ):
-            node.refresh()  # its new IDs must not be given as well
-        handover = edits_for(carried, node.snapshot, node.config, node.resolvable or frozenset())
-        report, seconds = self._reporter.allocated, time.monotonic() - started
-        asyncio.get_running_loop().call_soon(report, container, holds, decision, seconds)
-        return handover
+        extra_nics = frozenset(nic.id for nic in grant.nics) - {each.device.id for each in devices}
+        await self._store.grant(Allocation(resource, granted, container.pod, uid, extra_nics))
+        loop.call_soon(
+            self._observer.allocated, container, holds, decision, time.monotonic() - started
+        )
+        return edits
 
-    def _entries(self, resource: str, ids: Iterable[str]) -> list[AdvertisedDevice]:
-        listed = map(self._node.ever_advertised[resource].__getitem__, ids)
-        return [entry for entry in listed if isinstance(entry, AdvertisedDevice)]
+    def _remember_ids(self, before: NodeState, now: NodeState) -> None:
+        if now.resources is not before.resources:
+            for resource, advertised in now.resources.advertised.items():
+                self._ever_advertised.setdefault(resource, {}).update(advertised.entries)
 
-    def _clashes(self, resource: str, ids: Iterable[str]) -> set[str]:
-        return clashes(self._admissions.holdings.claims(), resource, self._entries(resource, ids))
+    def _check_known(self, resource: str, ids: Iterable[str]) -> None:
+        if strangers := set(ids).difference(self._ever_advertised.get(resource, ())):
+            raise Refused(f"{resource} has no devices with the IDs {sorted(strangers)[:8]!r}")
 
-    def _refusal(
-        self, resource: str, ids: frozenset[str], entries: Sequence[AdvertisedDevice]
-    ) -> str | None:
-        resources = self._node.resources
-        if (advertised := resources.placeable.get(resource)) and (why := advertised.refusal(ids)):
-            return why
-        if any(entry.mib for entry in entries) and not (
-            advertised and ids <= advertised.entries.keys()
-        ):
-            return f"{resource} has just changed its unit, or its GPUs"
-        if len(entries) < len(ids) and resource not in resources.pools:
-            return f"{resource} has just stopped being a pool"
-        if clashing := self._clashes(resource, ids):
-            return f"another pod still holds {min(clashing)}, under an earlier config"
-        return None
+    def _checked_offer(
+        self, resource: str, available: Sequence[str], required: frozenset[str], size: int
+    ) -> frozenset[str]:
+        """The IDs to choose among. Unknown ones, an earlier plugin's, matter only if needed."""
+        offered = required.union(self._ever_advertised.get(resource, {}).keys() & available)
+        self._check_known(resource, required if len(offered) >= size else [*required, *available])
+        if not max(1, len(required)) <= size <= len(offered):
+            raise Refused(
+                f"cannot choose {size} of {len(offered)} IDs, {len(required)} of them required"
+            )
+        return offered
+
+    def _learn_from_offer(
+        self, resource: str, offered: frozenset[str], required: frozenset[str], found: Identified
+    ) -> NumaHint:
+        """Tells the store what the kubelet offers, and returns the topology hint that this implies.
+
+        Under a hint the kubelet offers only those NUMA nodes' devices. So whole nodes that are
+        missing are taken for a hint, and single devices for held.
+        """
+        state, container = self._node.state, found.container
+        if (advertised := state.resources.placeable.get(resource)) is None:
+            return None
+        missing = state.allocations.likely_free(advertised) - offered
+        nodes = advertised.numa_nodes(offered) if missing else frozenset()
+        held = frozenset(each for each in missing if advertised.entries[each].numa_node in nodes)
+        self._store.learn_offer(resource, offered - required, held, found.listing)
+        if missing - held and nodes:
+            return nodes
+        if container.pod_spec is None:
+            return None  # the required IDs may as well be an init container's
+        # When the hinted nodes have too few devices, the kubelet requires all of theirs.
+        return (
+            advertised.numa_nodes(required.difference(container.reusable.get(resource, ()))) or None
+        )
+
+    def _without_held(
+        self, resource: str, offered: frozenset[str], required: frozenset[str], size: int
+    ) -> frozenset[str]:
+        """The offer without the IDs that someone holds after all, if that leaves enough."""
+        allocations = self._node.state.allocations
+        held = allocations.held_ids(resource) | clashes(
+            allocations, resource, self._devices(resource, offered)
+        )
+        safe = required | (offered - held)
+        return safe if len(safe) >= size else offered
+
+    def _devices(self, resource: str, ids: Iterable[str]) -> list[AdvertisedDevice]:
+        """The entries behind these IDs, except a pool's, which stand for no device."""
+        entries = map(self._ever_advertised[resource].__getitem__, ids)
+        return [entry for entry in entries if isinstance(entry, AdvertisedDevice)]
 
     def _decision_for(self, resource: str, ids: frozenset[str]) -> Decision | None:
-        """The kubelet may skip the question, and is free to ignore the answer."""
+        """The decision that this Allocate follows. The kubelet may skip GetPreferredAllocation."""
         answered, self._answered = self._answered, None
         if answered is None or time.monotonic() - answered[1] > _ALLOCATE_FOLLOWS_SECONDS:
             return None
@@ -133,19 +192,18 @@ class Allocator:
         same = (asked.resource, asked.size) == (resource, len(ids)) and ids <= asked.available
         return answered[0] if same else None
 
-    def _check_known(self, resource: str, ids: Iterable[str]) -> None:
-        if strangers := set(ids).difference(self._node.ever_advertised.get(resource, ())):
-            raise Refused(f"{resource} has no devices with the IDs {sorted(strangers)[:8]!r}")
 
-
-def _numa_hint(
-    container: Container, advertised: AdvertisedResource, must_include: frozenset[str]
-) -> frozenset[int | None] | None:
-    """When the hinted NUMA nodes have too few devices, the kubelet requires all of theirs."""
-    if container.pod_spec is None:
-        return None  # they may as well be an init container's
-    aligned = must_include.difference(container.reusable.get(advertised.resource, ()))
-    return (
-        frozenset(advertised.entries[i].numa_node for i in aligned if i in advertised.entries)
-        or None
-    )
+def _refusal(
+    state: NodeState, resource: str, ids: frozenset[str], devices: Sequence[AdvertisedDevice]
+) -> str | None:
+    """Why this Allocate must fail its pod, since to grant it would be worse."""
+    advertised = state.resources.placeable.get(resource)
+    if advertised and (why := advertised.refusal(ids)):
+        return why
+    if any(each.mib for each in devices) and not (advertised and ids <= advertised.entries.keys()):
+        return f"{resource} has just changed its unit, or its GPUs"
+    if len(devices) < len(ids) and resource not in state.resources.pools:
+        return f"{resource} has just stopped being a pool"
+    if clashing := clashes(state.allocations, resource, devices):
+        return f"another pod still holds {min(clashing)}, under an earlier config"
+    return None

@@ -64,7 +64,7 @@ class Attribution:
         if listing is None:
             container = replace(self._unlisted(specs, resource, size), presumed=True)
         else:
-            container = self._listed_subject(listing, specs, resource, size)
+            container = self._among_listed(listing, specs, resource, size)
             self._listed = {pod: spec.uid if (spec := specs.get(pod)) else None for pod in listing}
             self._progress = {pod: p for pod, p in self._progress.items() if pod in listing}
         self._last, self._run = container, dict(container.holds)
@@ -83,17 +83,7 @@ class Attribution:
             self._progress[spec.name].given.setdefault(each.name, {})[resource] = ids
         return dict(self._run)
 
-    def given(self, listing: Listing, specs: Specs) -> Listing:
-        """What Allocate gave to the pods still listed, init containers included."""
-        return {
-            pod: progress.given
-            for pod, progress in self._progress.items()
-            if pod in listing and (pod not in specs or specs[pod].uid == progress.uid)
-        }
-
-    def _listed_subject(
-        self, listing: Listing, specs: Specs, resource: str, size: int
-    ) -> Container:
+    def _among_listed(self, listing: Listing, specs: Specs, resource: str, size: int) -> Container:
         new = self._newcomers(listing, specs)
         best = max(
             self._candidates(listing, specs, resource, size),

@@ -19,7 +19,8 @@ import grpc
 
 from devplugin.frontends.deviceplugin import deviceplugin_pb2 as pb
 from devplugin.frontends.deviceplugin.folder import Folder
-from devplugin.frontends.deviceplugin.service import CALL_SECONDS, OPTIONS, Service
+from devplugin.frontends.deviceplugin.service import OPTIONS, Service
+from devplugin.node.timeouts import CALL_SECONDS
 from devplugin.system.changes import Changes
 from devplugin.system.sockets import dial, is_dead, serve
 
@@ -34,6 +35,8 @@ _GRACE_SECONDS = CALL_SECONDS + 0.5  # for calls under way, whose failure would 
 
 
 class Endpoint:
+    """One resource's socket, and its registration with the kubelet."""
+
     def __init__(self, service: Service, folder: Folder, changes: Changes) -> None:
         self.service = service
         self.socket: Path | None = None

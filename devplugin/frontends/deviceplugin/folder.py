@@ -22,6 +22,8 @@ _NEWBORN_SECONDS = 0.5
 
 
 class Folder:
+    """`device-plugins/` under the kubelet's folder. Raises InputError if its path is too long."""
+
     def __init__(self, kubelet_dir: Path) -> None:
         self.path = kubelet_dir.absolute() / "device-plugins"
         self.kubelet_socket = self.path / "kubelet.sock"

@@ -9,14 +9,12 @@ from google.protobuf.message import DecodeError, Message
 
 from devplugin.edits import ContainerEdits
 from devplugin.frontends.deviceplugin import deviceplugin_pb2 as pb
+from devplugin.node.idle_gate import IdleGate
 from devplugin.resources import AdvertisedId
 from devplugin.system.changes import Changes
 from devplugin.system.sockets import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
-
-CALL_SECONDS = 3.0
-"""The longest that a backend may take to answer."""
 
 OPTIONS = pb.DevicePluginOptions(get_preferred_allocation_available=True)
 # A status travels in a header, and a client drops the call if its headers are too large.
@@ -30,6 +28,8 @@ class Refused(Exception):
 
 
 class Backend(Protocol):
+    """Answers the two calls that choose and grant devices, within `CALL_SECONDS`."""
+
     async def prefer(
         self, resource: str, available: Sequence[str], must_include: Sequence[str], size: int
     ) -> Sequence[str]: ...
@@ -38,7 +38,12 @@ class Backend(Protocol):
 
 
 class Service:
-    def __init__(self, resource: str, backend: Backend, changes: Changes) -> None:
+    """One resource's gRPC handlers. `idle_gate` hears of each call."""
+
+    def __init__(
+        self, resource: str, backend: Backend, changes: Changes, idle_gate: IdleGate
+    ) -> None:
+        self._idle_gate = idle_gate
         self.resource = resource
         self.streams_opened = 0
         self.streaming = False
@@ -81,7 +86,8 @@ class Service:
             # It runs once the answer has been sent. The stubs admit no callable here.
             context.add_done_callback(self._end_call)  # type: ignore[arg-type]
             try:
-                return (await method(request)).SerializeToString()
+                with self._idle_gate.call():
+                    return (await method(request)).SerializeToString()
             except (Refused, DecodeError) as error:
                 context.set_code(grpc.StatusCode.INVALID_ARGUMENT)
                 context.set_details(str(error)[:_MAX_STATUS_CHARACTERS])
@@ -137,15 +143,13 @@ class Service:
     async def _allocate(self, request: bytes) -> Message:
         response = pb.AllocateResponse()
         for wanted in pb.AllocateRequest.FromString(request).container_requests:
-            handover = await self._backend.allocate(self.resource, wanted.devices_ids[:])
-            answer = response.container_responses.add(
-                envs=handover.env, annotations=handover.annotations
-            )
-            for mount in handover.mounts:
+            edits = await self._backend.allocate(self.resource, wanted.devices_ids[:])
+            answer = response.container_responses.add(envs=edits.env, annotations=edits.annotations)
+            for mount in edits.mounts:
                 answer.mounts.add(container_path=mount.container_path, host_path=mount.host_path)
-            for name in handover.cdi_devices:
+            for name in edits.cdi_devices:
                 answer.cdi_devices.add(name=name)
-            for node in handover.device_nodes:
+            for node in edits.device_nodes:
                 answer.devices.add(
                     container_path=node.container_path,
                     host_path=node.host_path,

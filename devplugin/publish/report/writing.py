@@ -10,10 +10,10 @@ from devplugin.config import Config
 from devplugin.model import InputError, PodName, PodSpec, TopologyManager
 from devplugin.model.machine import numa_domain
 from devplugin.model.pci import name_order
-from devplugin.node.ledger import Claim
+from devplugin.node.allocations import Allocation
 from devplugin.publish.report import format as wire
-from devplugin.resources import Resources
-from devplugin.resources.records import is_healthy
+from devplugin.resources import AdvertisedResource, Resources
+from devplugin.resources.advertised import is_healthy
 from devplugin.strategy.pipeline import Strategy
 
 
@@ -22,7 +22,7 @@ def write(
     config: Config,
     strategies: Mapping[str, Strategy],
     manager: TopologyManager,
-    claims: Iterable[Claim],
+    allocations: Iterable[Allocation],
     specs: Mapping[PodName, PodSpec],
 ) -> str:
     """Raises InputError for a node beyond the format's limits."""
@@ -36,7 +36,7 @@ def write(
         version=1,
         shape=msgspec.Raw(msgspec.json.encode(shape)),
         unhealthy=[n for n, d in enumerate(devices) if not is_healthy(d, resources.conditions)],
-        held=_held(resources, claims, specs),
+        held=_held(resources, allocations, specs),
     )
     text = msgspec.json.encode(report, order="deterministic")
     ids = sum(len(advertised.entries) for advertised in resources.placeable.values())
@@ -85,17 +85,28 @@ def _shape(resources: Resources, manager: TopologyManager) -> wire.Shape:
 
 
 def _held(
-    resources: Resources, claims: Iterable[Claim], specs: Mapping[PodName, PodSpec]
+    resources: Resources, allocations: Iterable[Allocation], specs: Mapping[PodName, PodSpec]
 ) -> dict[str, dict[str, list[tuple[int, int]]]]:
-    places = {r: {c: n for n, c in enumerate(o.candidates)} for r, o in resources.placeable.items()}
-    held: dict[str, dict[str, Counter[int]]] = {}
-    for claim in claims:
-        spec = specs.get(claim.pod) if claim.pod else None
+    """The units of each candidate that pods hold, by the pod's UID and by resource."""
+    held: dict[str, dict[str, set[str]]] = {}
+    for each in allocations:
+        spec = specs.get(each.pod) if each.pod else None
         # A named pod with no spec is deleted, and its devices are free; or it is so new that the
         # scheduler counts it as unreported. As an unknown holder it would be counted in error.
-        if claim.resource not in places or (claim.pod and not spec):
-            continue
-        units = held.setdefault(spec.uid if spec else "", {}).setdefault(claim.resource, Counter())
-        if entry := resources.placeable[claim.resource].entries.get(claim.id):
-            units[places[claim.resource][entry.candidate_id]] += 1
-    return {uid: {r: sorted(n.items()) for r, n in of.items()} for uid, of in held.items()}
+        is_current = each.pod is None or (spec and each.uid in (None, spec.uid))
+        if is_current and each.resource in resources.placeable:
+            by_resource = held.setdefault(spec.uid if spec else "", {})
+            by_resource.setdefault(each.resource, set()).update(each.ids)
+    return {
+        uid: {resource: _units(resources.placeable[resource], ids) for resource, ids in of.items()}
+        for uid, of in held.items()
+    }
+
+
+def _units(advertised: AdvertisedResource, ids: set[str]) -> list[tuple[int, int]]:
+    counts = Counter(
+        advertised.entries[each].candidate_id for each in ids & advertised.entries.keys()
+    )
+    return [
+        (place, counts[name]) for place, name in enumerate(advertised.candidates) if name in counts
+    ]

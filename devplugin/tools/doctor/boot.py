@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import InputError
-from devplugin.system.state_file import StateFile
+from devplugin.system.files import StateFile
 from devplugin.tools.doctor.report import Report
 
 

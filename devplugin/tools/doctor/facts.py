@@ -107,12 +107,14 @@ class PluginFolder:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Holdings:
+class Holders:
+    """What the allocation store says."""
+
     error: str | None = None
     """Why the kubelet gave no list."""
     pods: int = 0
-    ids: frozenset[tuple[str, str]] = frozenset()
-    """Each resource and ID that a pod holds."""
+    devices: frozenset[str] = frozenset()
+    """The IDs of the devices that pods hold, or may."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -139,7 +141,7 @@ class Facts:
     addresses: Addresses | Unknown
     """Unknown outside the host's network namespace."""
     plugin_folder: PluginFolder | Unknown
-    holdings: Holdings | Unknown
+    holders: Holders | Unknown
     permissions: Mapping[tuple[str, str], bool] | Unknown
     """By resource and verb."""
     cuda: CudaTrial | Unknown
@@ -151,7 +153,7 @@ class Facts:
     @property
     def in_job(self) -> bool:
         """In a pod other than the plugin's: it has only some of the node's devices."""
-        return self.in_pod and self.holdings == NO_KUBELET
+        return self.in_pod and self.holders == NO_KUBELET
 
     @property
     def nics_hang(self) -> bool:

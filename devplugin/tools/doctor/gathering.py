@@ -12,12 +12,10 @@ from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.hardware import HardwareTimeouts, Roots, discover
 from devplugin.kube import Api
 from devplugin.model import Snapshot
-from devplugin.node.grants import read_ledger
-from devplugin.node.ledger import Ledger
 from devplugin.resources import build_resources
 from devplugin.system.worker import Worker
 from devplugin.tools.doctor.checks.rdma import COUNTER_LIMITS
-from devplugin.tools.doctor.facts import DESCRIBED, CudaTrial, Facts, Holdings, Kernel, Unknown
+from devplugin.tools.doctor.facts import DESCRIBED, CudaTrial, Facts, Kernel, Unknown
 from devplugin.tools.doctor.findings import Skip
 from devplugin.tools.doctor.sources import cuda, kernel, kubernetes, network, pcie, ports
 from devplugin.topology.nccl_tree import NcclTree
@@ -87,17 +85,13 @@ async def gather(
         permissions=await kubernetes.permissions(
             api, options.config_map, min(seconds, _KUBERNETES_SECONDS)
         ),
-        holdings=away or await _holdings(options),  # last, so that it is fresh when CUDA starts
+        holders=away
+        or await kubernetes.holders(
+            machine, options.kubelet_dir, options.state_dir, min(seconds, _KUBERNETES_SECONDS)
+        ),  # last, so that it is fresh when CUDA starts
         cuda=Unknown("--cuda is none"),
     )
     return replace(facts, cuda=known_cuda or await _try_cuda(facts, options))
-
-
-async def _holdings(options: Options) -> Holdings:
-    seconds = min(options.timeout_s, _KUBERNETES_SECONDS)
-    granted = await _read("our grants", lambda: read_ledger(options.state_dir), seconds)
-    known = Ledger() if isinstance(granted, Unknown) else granted
-    return await kubernetes.holdings(options.kubelet_dir, known, seconds)
 
 
 async def _try_cuda(facts: Facts, options: Options) -> CudaTrial | Unknown:

@@ -3,16 +3,13 @@
 import contextlib
 import fcntl
 import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from devplugin.hardware.rdma import node_exists, physical_function
-from devplugin.model import InputError, Listing, Machine, Nic
+from devplugin.model import InputError, Machine, Nic
 from devplugin.model.pci import pci_address
-from devplugin.node.conflicts import holders
-from devplugin.node.grants import read_ledger
-from devplugin.node.ledger import Claim
+from devplugin.node.allocations import Allocation, Allocations
 from devplugin.tools.probe.results import Obstacle
 
 _LIST_SECONDS = 10
@@ -44,7 +41,7 @@ def has_kubelet(kubelet_dir: Path) -> bool:
 
 
 def refuse_a_kubelet_elsewhere(kubelet_dir: Path, proc: Path) -> None:
-    from devplugin.kube.process import kubelet_runs
+    from devplugin.kube.podresources import kubelet_runs
 
     if kubelet_runs(proc):
         raise InputError(
@@ -56,54 +53,52 @@ def refuse_a_kubelet_elsewhere(kubelet_dir: Path, proc: Path) -> None:
 async def held(
     machine: Machine, kubelet_dir: Path, state_dir: Path, sysfs: Path
 ) -> dict[str, Obstacle]:
-    from devplugin.kube.podresources import PodResources, Unavailable  # gRPC is slow to import
+    """Why each device that a pod holds, or shares a wire with, must be left alone."""
+    from devplugin.kube.podresources import Unavailable  # gRPC is slow to import
+    from devplugin.node.holders import possibly_held, read_allocations
+    from devplugin.node.timeouts import NodeTimeouts
 
-    async with contextlib.AsyncExitStack() as stack:
-        pod_resources = PodResources(kubelet_dir)
-        stack.push_async_callback(pod_resources.close)
-        try:
-            listing = await pod_resources.list(_LIST_SECONDS)
-        except Unavailable as error:
-            raise InputError(
-                f"{kubelet_dir}: the kubelet does not say which devices pods hold ({error.cause}); "
-                f"run as root, correct --kubelet-dir, or {_ANYWAY}"
-            ) from None
+    try:
+        allocations, _ = await read_allocations(
+            kubelet_dir, state_dir, NodeTimeouts(slow_list_seconds=_LIST_SECONDS)
+        )
+    except Unavailable as error:
+        raise InputError(
+            f"{kubelet_dir}: the kubelet does not say which devices pods hold ({error.cause}); "
+            f"run as root, correct --kubelet-dir, or {_ANYWAY}"
+        ) from None
+    found = with_whole_wires(possibly_held(allocations, machine), allocations, machine, sysfs)
     cure = f"Wait for the pod to end, or {_ANYWAY}."
     return {
-        device: Obstacle(f"held by {claim.pod} as {claim.resource[:200]}", cure, skipped=True)
-        for device, claim in holders_of(listing, machine, state_dir, sysfs).items()
+        device: Obstacle(
+            f"held by {record.pod or 'a pod'} as {record.resource[:200]}", cure, skipped=True
+        )
+        for device, record in found.items()
     }
 
 
-def holders_of(
-    listing: Listing, machine: Machine, state_dir: Path, sysfs: Path
-) -> dict[str, Claim]:
-    """One for each held device, by its ID."""
-    claims = list(read_ledger(state_dir).claims_in(listing))
-    found = {device: theirs[0] for device, theirs in holders(claims, machine).items()}
-    for claim in claims:
-        if claim.candidate not in machine.owners and not claim.companions:
-            found = dict.fromkeys(_may_stand_for(claim, machine), claim) | found
-    # A virtual function shares its wire with its physical function, and with that one's others.
-    functions = {claim.candidate: claim for claim in claims if pci_address(claim.candidate)} | found
-    wires = {_physical(function, sysfs): claim for function, claim in functions.items()}
+def with_whole_wires(
+    found: Mapping[str, Allocation], allocations: Allocations, machine: Machine, sysfs: Path
+) -> dict[str, Allocation]:
+    """Adds the NICs that share a wire with a held function: its PF, and that one's other VFs.
+
+    A VF that has moved into its pod's namespace is no longer among the machine's NICs.
+    """
+    functions = {
+        each: record
+        for record in allocations.records
+        for each in record.candidates
+        if pci_address(each)
+    }
+    wires = {
+        _physical(function, sysfs): record for function, record in {**functions, **found}.items()
+    }
     beside = {n.id: wires[wire] for n in machine.nics if (wire := _physical(n.id, sysfs)) in wires}
-    return beside | found
+    return {**beside, **found}
 
 
 def _physical(function: str, sysfs: Path) -> str:
     return physical_function(sysfs / "bus/pci/devices" / function) or function
-
-
-def _may_stand_for(claim: Claim, machine: Machine) -> Iterable[str]:
-    """For an ID that is no device's: a pool's, or another plugin's own spelling."""
-    if named := [gpu.id for gpu in machine.gpus if gpu.id in claim.id]:
-        return named
-    if claim.resource.startswith("nvidia.com/") and re.search("gpu|mig", claim.resource):
-        return [gpu.id for gpu in machine.gpus]
-    if claim.id.isdecimal():
-        return [nic.id for nic in machine.nics]
-    return [device.id] if (device := machine.find(claim.candidate)) else []
 
 
 def lock(nic: Nic, sysfs: Path, stack: contextlib.ExitStack) -> Obstacle | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from devplugin.kube.writes import NODES, TOPOLOGIES
+from devplugin.kube.objects import NODES, TOPOLOGIES
 from devplugin.model import ContainerSpec, PodName, PodSpec, Role
 from devplugin.system.changes import Changes
 from devplugin.tools.simulator.patches import patched

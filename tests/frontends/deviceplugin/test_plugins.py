@@ -8,9 +8,10 @@ import socket
 
 import pytest
 
-from devplugin.frontends.deviceplugin import Plugins
 from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.frontends.deviceplugin.plugin import Endpoints
 from devplugin.model import InputError
+from devplugin.node.idle_gate import IdleGate
 from devplugin.tools.simulator import Kubelet
 from tests.support.plugin import (
     GPU,
@@ -148,4 +149,4 @@ async def test_the_longest_folder_works_and_a_longer_one_is_refused(root):
     async with Kubelet(longest, random.Random(1)) as kubelet, plugin(longest):
         assert await kubelet.wait_for(GPU)
     with pytest.raises(InputError, match="too long"):
-        Plugins(longest.with_name(longest.name + "x"), LowestFirst())
+        Endpoints(longest.with_name(longest.name + "x"), LowestFirst(), IdleGate())

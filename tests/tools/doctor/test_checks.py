@@ -14,7 +14,7 @@ from devplugin.strategy.registry import Strategies
 from devplugin.tools.doctor.facts import (
     NO_KUBELET,
     Addresses,
-    Holdings,
+    Holders,
     Interface,
     Memlock,
     Unknown,
@@ -125,7 +125,7 @@ NO_IMEX = part("snapshot", nvidia_nodes=frozenset())
 GEFORCE = devices(GPUS, product="NVIDIA GeForce RTX 4090")
 NO_ADDRESS = detail("mlx5_4", roce_v2_gids=(LINK_LOCAL,))
 NO_LINKS = [vitals(gpu, nvlinks=0) for gpu in GPUS]
-IN_JOB = given(in_pod=True, holdings=NO_KUBELET)
+IN_JOB = given(in_pod=True, holders=NO_KUBELET)
 
 # The check, its status, words of its finding, and the changes that lead there.
 # fmt: off
@@ -231,7 +231,7 @@ CASES = [
     ("cuda.start", "skipped", "compute", cuda(library=None), given(in_pod=True)),
     ("cuda.peer-access", "fail", "GPU0-GPU1", no_peers),
     ("kube.socket", "fail", "kubelet.sock", part("plugin_folder", kubelet_listens=False)),
-    ("kube.pod-resources", "fail", "timeout", given(holdings=Holdings(error="timeout"))),
+    ("kube.pod-resources", "fail", "timeout", given(holders=Holders(error="timeout"))),
     ("kube.permissions", "fail", "watch: not allowed",
      given(permissions={("pods", "watch"): False})),
     ("kube.permissions", "warn", "Events", given(permissions={("events", "create"): False})),
@@ -285,7 +285,7 @@ def test_no_built_in_machine_is_blamed_for_its_shape(sound, name):
 
 
 def test_no_fact_that_is_unknown_makes_a_check_find_fault(sound):
-    names = "kernel memlock ports pcie interfaces addresses plugin_folder holdings permissions cuda"
+    names = "kernel memlock ports pcie interfaces addresses plugin_folder holders permissions cuda"
     for name in names.split():
         facts = replace(sound, **{name: Unknown("it hangs")})
         assert troubles(facts) == {}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from devplugin.tools.doctor.examination import judge
-from devplugin.tools.doctor.facts import NO_KUBELET, Holdings, Unknown
+from devplugin.tools.doctor.facts import NO_KUBELET, Holders, Unknown
 from devplugin.tools.doctor.findings import Skip
 from devplugin.tools.doctor.sources import cuda
 from tests.support.cuda import StandInCuda
@@ -58,11 +58,9 @@ def test_only_the_given_gpus_are_tried_and_a_pair_without_peer_access_fails(soun
     assert judge(facts).exit_code == 1
 
 
-@pytest.mark.parametrize("spelling", ["{}", "{}::3", "{}::0x1024", "{}-7"])
-def test_a_held_gpu_is_left_alone_under_any_resource_and_id(sound, spelling):
+def test_a_held_gpu_is_left_alone(sound):
     first, *rest = sound.machine.gpus
-    held = {("example.com/thing", spelling.format(first.id)), ("rdma/hca", "0")}
-    facts = replace(sound, holdings=Holdings(ids=frozenset(held)))
+    facts = replace(sound, holders=Holders(devices=frozenset({first.id})))
     assert cuda.candidates(facts, even_held=False) == rest
     assert cuda.candidates(facts, even_held=True) == [first, *rest]
 
@@ -70,10 +68,9 @@ def test_a_held_gpu_is_left_alone_under_any_resource_and_id(sound, spelling):
 @pytest.mark.parametrize(
     "doubt",
     [
-        {"holdings": Holdings(error="timeout")},
-        {"holdings": Unknown("may not be read")},
-        {"holdings": NO_KUBELET, "in_pod": True},
-        {"holdings": Holdings(ids=frozenset([("nvidia.com/gpu", "nvidia0")]))},
+        {"holders": Holders(error="timeout")},
+        {"holders": Unknown("may not be read")},
+        {"holders": NO_KUBELET, "in_pod": True},
     ],
 )
 def test_no_gpu_is_tried_when_the_holders_are_in_doubt(sound, doubt):

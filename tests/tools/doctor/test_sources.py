@@ -6,15 +6,13 @@ import os
 import socket
 from http import HTTPStatus
 
-import msgspec
 import pytest
 
 from devplugin.config import Config
 from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.hardware import Roots
 from devplugin.kube import connect
-from devplugin.node.grants import read_ledger
-from devplugin.node.ledger import Ledger
+from devplugin.model import Machine
 from devplugin.tools.doctor import examination, gathering
 from devplugin.tools.doctor.facts import Unknown
 from devplugin.tools.doctor.sources import kernel, kubernetes, network
@@ -104,13 +102,8 @@ async def test_it_waits_for_a_driver_that_comes_late(tmp_path, monkeypatch):
 @in_loop
 async def test_the_kubelet_tells_of_holders_and_rivals(tmp_path):
     async with served() as (kubelet, _):
-        spec = pod("job", container(gpus=1))
-        await kubelet.admit(spec)
-        granted = Ledger()  # as for an init container, which the kubelet does not list
-        granted.granted(GPU, {"g3"}, spec.name, spec.uid, frozenset())
-        (tmp_path / "grants.json").write_bytes(msgspec.json.encode(granted.saved))
-        holdings = await kubernetes.holdings(kubelet.root, read_ledger(tmp_path), 5)
-        assert holdings.ids == {(GPU, "g0"), (GPU, "g3")}
+        await kubelet.admit(pod("job", container(gpus=1)))
+        assert (await kubernetes.holders(Machine.build(), kubelet.root, tmp_path, 5)).pods == 1
 
         folder = Folder(kubelet.root)
         checkpoint = {"Data": {"RegisteredDevices": {NIC: ["0"], "a/b": None}}, "Checksum": 1}
@@ -126,7 +119,9 @@ async def test_the_kubelet_tells_of_holders_and_rivals(tmp_path):
         await kubelet.stop()
         assert kubernetes.out_of_reach(kubelet.root, tmp_path) is None
         assert not kubernetes.plugin_folder(folder, []).kubelet_listens
-        assert (await kubernetes.holdings(kubelet.root, Ledger(), 5)).error == "unreachable"
+        assert (
+            await kubernetes.holders(Machine.build(), kubelet.root, tmp_path, 5)
+        ).error == "unreachable"
 
 
 def test_a_rival_is_seen_in_the_kubelets_plugin_registry():

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 
 from devplugin.model import InputError, LinkLayer, Machine, PodName, Port
-from devplugin.node.ledger import Ledger
+from devplugin.node.allocations import Allocation, Allocations
+from devplugin.node.holders import possibly_held
 from devplugin.tools.probe import results, selection
 from devplugin.tools.probe.local import GpuTests
 from devplugin.tools.probe.ports import Routing, survey
@@ -24,28 +25,11 @@ POD = PodName("default", "trainer")
 LOOPBACK = results.Test.LOOPBACK
 
 
-def held(resource, id_, state_dir):
-    return selection.holders_of(
-        {POD: {"main": {resource: {id_}}}}, HGX, state_dir, state_dir
+def held(resource, id_, sysfs):
+    allocations = Allocations(records=frozenset({Allocation(resource, frozenset({id_}), POD)}))
+    return selection.with_whole_wires(
+        possibly_held(allocations, HGX), allocations, HGX, sysfs
     ).keys()
-
-
-@pytest.mark.parametrize(
-    ("resource", "id_", "devices"),
-    [
-        ("rdma/hca", NIC.id, {NIC.id}),
-        ("other/nic", f"{NIC.id}::7", {NIC.id}),
-        ("other/nic", NIC.name, {NIC.id}),
-        ("devplugin/gpu-memory", f"{GPU.id}::12x1024", {GPU.id}),
-        ("nvidia.com/gpu", f"{GPU.id}-4", {GPU.id}),
-        ("volcano.sh/vgpu-number", f"{GPU.id}-4", {GPU.id}),
-        ("nvidia.com/gpu", "nvidia1", GPUS),
-        ("rdma/pool", "17", NICS),
-        ("other/fpga", "0000:ff:00.0", set()),
-    ],
-)
-def test_a_device_is_held_under_any_resource_or_id(resource, id_, devices, tmp_path):
-    assert held(resource, id_, tmp_path) == devices
 
 
 @pytest.mark.parametrize("function", ["0000:ee:00.2", HGX.nics[2].id, NIC.id])
@@ -54,14 +38,6 @@ def test_a_held_function_keeps_the_probe_off_its_whole_wire(function, tmp_path):
     for virtual in "0000:ee:00.2", HGX.nics[2].id:  # the first has moved into its pod
         link(functions / virtual / "physfn", functions / NIC.id)
     assert held("example.com/vf", function, tmp_path) == {NIC.id, HGX.nics[2].id}
-
-
-def test_the_plugins_record_tells_which_nics_came_with_an_id(tmp_path):
-    ledger = Ledger()
-    ledger.granted("rdma/pool", {"3"}, POD, None, frozenset([NIC.id]))
-    ledger.granted("nvidia.com/gpu", {GPU.id}, POD, None, frozenset())  # to an init container
-    (tmp_path / "grants.json").write_bytes(msgspec.json.encode(ledger.saved))
-    assert held("rdma/pool", "3", tmp_path) == {NIC.id, GPU.id}
 
 
 def test_what_a_pod_can_see_is_its_own_only_while_it_is_unprivileged(tmp_path):

@@ -21,14 +21,14 @@ def socket(facts: Facts) -> Findings:
 
 
 def pod_resources(facts: Facts) -> Findings:
-    holdings = need(facts.holdings)
-    if holdings.error == "throttled":
+    holders = need(facts.holders)
+    if holders.error == "throttled":
         cure = "find the agent that polls it over 100 times a second"
         yield warn("PodResources refuses calls as over its rate limit", cure)
-    elif holdings.error:
+    elif holders.error:
         cure = "check that pod-resources/ under --kubelet-dir is that of the kubelet's --root-dir"
-        yield fail(f"PodResources gives no list ({holdings.error})", cure)
-    yield ok(f"PodResources lists {holdings.pods} pods")
+        yield fail(f"PodResources gives no list ({holders.error})", cure)
+    yield ok(f"PodResources lists {holders.pods} pods")
 
 
 def permissions(facts: Facts) -> Findings:

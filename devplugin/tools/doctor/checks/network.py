@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from statistics import median_high
 
-from devplugin.edits.nccl import selected
+from devplugin.edits.nics import nccl_selection
 from devplugin.model import LinkLayer, Nic
 from devplugin.tools.doctor.checks.rdma import label
 from devplugin.tools.doctor.facts import Facts, Interface, need
@@ -78,7 +78,7 @@ def socket_ifname(facts: Facts) -> Findings:
     best = min(usable, key=lambda name: name not in addresses.default_routes)
     advice = f"on the host's network, set NCCL_SOCKET_IFNAME=={best}"
     if value := facts.nccl_env.get("NCCL_SOCKET_IFNAME"):
-        chosen = selected(value, up)
+        chosen = nccl_selection(value, up)
     else:
         chosen = [name for name in up if name.startswith("ib")]
         chosen += [name for name in up if not name.startswith(_NCCL_PASSES_OVER)]
@@ -106,7 +106,7 @@ def ib_hca(facts: Facts) -> Findings:
     advice = f"outside the plugin's pods, set NCCL_IB_HCA=={best}"
     if value := facts.nccl_env.get("NCCL_IB_HCA"):
         working = {nic.name: nic for nic in facts.machine.nics if any(p.active for p in nic.ports)}
-        chosen = [working[name] for name in selected(value, working)]
+        chosen = [working[name] for name in nccl_selection(value, working)]
         if not chosen:
             yield fail(f"NCCL_IB_HCA={value} matches no active NIC", advice)
         elif len({each for nic in chosen for each in nic.link_layers}) > 1:

@@ -1,16 +1,14 @@
 """Tries CUDA in a child, on the GPUs that no pod holds."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from devplugin.hardware.child import Child, ChildGone
 from devplugin.hardware.messages import CudaStart
 from devplugin.model import Gpu
-from devplugin.tools.doctor.facts import NO_KUBELET, CudaTrial, Facts, Holdings
+from devplugin.tools.doctor.facts import NO_KUBELET, CudaTrial, Facts, Holders
 from devplugin.tools.doctor.findings import Skip
 
-_OF_GPUS = re.compile(r"gpu|^nvidia\.com/mig", re.IGNORECASE)
 _OVERRIDE = "--cuda all tries anyway"
 
 
@@ -20,23 +18,12 @@ def candidates(facts: Facts, even_held: bool) -> list[Gpu]:
     gpus = [gpu for gpu in facts.gpus() if not (vitals[gpu.id].lost or vitals[gpu.id].error)]
     if not (gpus := [gpu for gpu in gpus if gpu.mig is None]):
         raise Skip("every GPU is in MIG mode, or does not answer")
-    if even_held or (facts.holdings == NO_KUBELET and not facts.in_pod):
+    if even_held or (facts.holders == NO_KUBELET and not facts.in_pod):
         return gpus
-    if not isinstance(facts.holdings, Holdings) or facts.holdings.error:
+    if not isinstance(facts.holders, Holders) or facts.holders.error:
         raise Skip(f"the kubelet does not say which GPUs pods hold; {_OVERRIDE}")
-    held = set()
-    for resource, held_id in facts.holdings.ids:
-        # Plugins that share a GPU add a suffix of their own to its UUID.
-        owners = {gpu for part, gpu in facts.machine.owners.items() if part in held_id}
-        if (
-            not owners
-            and _OF_GPUS.search(resource)
-            and resource not in facts.resources.nic_resources
-        ):
-            raise Skip(f"a pod holds {resource} by an ID that names no GPU; {_OVERRIDE}")
-        held |= owners
-    if not (gpus := [gpu for gpu in gpus if gpu.id not in held]):
-        raise Skip(f"pods hold every GPU; {_OVERRIDE}")
+    if not (gpus := [gpu for gpu in gpus if gpu.id not in facts.holders.devices]):
+        raise Skip(f"pods hold every GPU, or may; {_OVERRIDE}")
     return gpus
 
 

@@ -10,13 +10,13 @@ import msgspec
 
 from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.kube import Api, ApiError
-from devplugin.kube.podresources import PodResources, Unavailable
-from devplugin.kube.process import kubelet_runs
-from devplugin.model import InputError
-from devplugin.node.ledger import Ledger
+from devplugin.kube.podresources import Unavailable, kubelet_runs
+from devplugin.model import InputError, Machine
+from devplugin.node.holders import possibly_held, read_allocations
+from devplugin.node.timeouts import NodeTimeouts
 from devplugin.system.files import read_text
 from devplugin.system.sockets import is_dead
-from devplugin.tools.doctor.facts import NO_KUBELET, Holdings, PluginFolder, Unknown
+from devplugin.tools.doctor.facts import NO_KUBELET, Holders, PluginFolder, Unknown
 
 PERMISSIONS = {"pods": ("get", "list", "watch"), "nodes": ("list", "watch"), "events": ("create",)}
 CONFIG_MAP_VERBS = "list", "watch"
@@ -72,16 +72,14 @@ def plugin_folder(folder: Folder, resources: Iterable[str]) -> PluginFolder:
     )
 
 
-async def holdings(kubelet_dir: Path, granted: Ledger, seconds: float) -> Holdings:
-    client = PodResources(kubelet_dir)
+async def holders(machine: Machine, kubelet_dir: Path, state_dir: Path, seconds: float) -> Holders:
     try:
-        listing = await client.list(seconds)
+        allocations, listing = await read_allocations(
+            kubelet_dir, state_dir, NodeTimeouts(slow_list_seconds=seconds)
+        )
     except Unavailable as error:
-        return Holdings(error=error.cause)
-    finally:
-        await client.close()
-    ids = frozenset((claim.resource, claim.id) for claim in granted.claims_in(listing))
-    return Holdings(pods=len(listing), ids=ids)
+        return Holders(error=error.cause)
+    return Holders(pods=len(listing), devices=frozenset(possibly_held(allocations, machine)))
 
 
 async def permissions(

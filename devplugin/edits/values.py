@@ -1,27 +1,10 @@
-"""What goes into one Allocate answer, and what comes out."""
+"""Container edits, as CDI calls them: a plain value that each front end encodes in its own way."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-
-from devplugin.model import Nic
-from devplugin.resources import AdvertisedDevice
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Grant:
-    """Devices are in PCI order, so that equal nodes list their rails alike."""
-
-    resource: str
-    gpus: Sequence[AdvertisedDevice] = ()
-    """One entry for each GPU or MIG instance that this answer opens."""
-    nics: Sequence[Nic] = ()
-    all_gpus: Sequence[AdvertisedDevice] = ()
-    """All the container's, if this answer is the one to list them."""
-    all_nics: Sequence[Nic] = ()
-    memory_mib: int = 0
-    multus: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -39,6 +22,8 @@ class Mount:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ContainerEdits:
+    """What the runtime adds to a container. `|` joins two."""
+
     env: Mapping[str, str] = field(default_factory=dict)
     device_nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
@@ -53,3 +38,15 @@ class ContainerEdits:
             annotations={**self.annotations, **other.annotations},
             cdi_devices=tuple(dict.fromkeys(self.cdi_devices + other.cdi_devices)),
         )
+
+
+def cdi_edits(names: Sequence[str], via: Collection[str], prefix: str, what: str) -> ContainerEdits:
+    """Names CDI devices in the CRI's own field, or in an annotation.
+
+    `what` keeps the annotations of one container's answers apart.
+    """
+    key = f"{prefix}devplugin_{zlib.crc32(what.encode()):08x}"
+    return ContainerEdits(
+        annotations={key: ",".join(names)} if "cdi-annotations" in via else {},
+        cdi_devices=tuple(names) if "cdi-cri" in via else (),
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
-from devplugin.model import Candidate, Condition, Device, Gpu, Machine, MigInstance, Nic
+from devplugin.model import Candidate, Condition, Container, Device, Gpu, Machine, MigInstance, Nic
 from devplugin.model.ids import unit_id
 
 ACCOMPANYING = "accompanying"
@@ -72,9 +72,17 @@ class AdvertisedResource:
     def members(self) -> tuple[Device, ...]:
         return tuple({c.device.id: c.device for c in self.candidates.values()}.values())
 
+    @cached_property
+    def healthy_ids(self) -> frozenset[str]:
+        return frozenset(entry.id for entry in self.entries.values() if entry.healthy)
+
     @property
     def of_gpus(self) -> bool:
         return isinstance(self.members[0], Gpu)
+
+    def numa_nodes(self, ids: Iterable[str]) -> frozenset[int | None]:
+        """Where these IDs' devices are. Unknown IDs are passed over."""
+        return frozenset(self.entries[each].numa_node for each in ids if each in self.entries)
 
     def refusal(self, ids: Collection[str]) -> str | None:
         """Why one container cannot have these."""
@@ -101,6 +109,10 @@ class Pool:
     usable: tuple[Nic, ...]
     near: bool
     mode: Mode = Mode.POOL
+
+    @cached_property
+    def healthy_ids(self) -> frozenset[str]:
+        return frozenset(entry.id for entry in self.entries.values() if entry.healthy)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +142,11 @@ class Resources:
     @cached_property
     def nic_resources(self) -> tuple[str, ...]:
         return tuple(name for name in self.advertised if name not in self.gpu_resources)
+
+    def accompanies(self, container: Container) -> bool:
+        """Whether NICs come along with this container's GPUs: not if it asks for NICs itself."""
+        asks_for_nics = container.pod_spec and any(r in container.wants for r in self.nic_resources)
+        return bool(self.accompanying) and not asks_for_nics
 
     def names(self, ids: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
         """The names behind advertised IDs, by resource and in PCI order."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from devplugin.model import Candidate, Demand, Grants, Placement, Request
 from devplugin.placement.packing import viable
-from devplugin.placement.records import ContainerRequest
+from devplugin.placement.request import ContainerRequest
 from devplugin.resources import AdvertisedResource, Mode, Resources
 
 _NONE: frozenset[str] = frozenset()

@@ -1,12 +1,21 @@
-"""The set of resources that this process offers to the kubelet."""
+"""The front end: offers each resource in the node's state to the kubelet, at its own socket."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from devplugin.frontends.deviceplugin.allocator import Allocator, Observer
 from devplugin.frontends.deviceplugin.endpoint import Endpoint
 from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.frontends.deviceplugin.identify import Identifier
 from devplugin.frontends.deviceplugin.service import Backend, Service
+from devplugin.kube import Pods
+from devplugin.node.idle_gate import IdleGate
+from devplugin.node.sandbox import Sandbox
+from devplugin.node.state import Node, NodeState
+from devplugin.node.store import AllocationStore
+from devplugin.node.timeouts import NodeTimeouts
 from devplugin.resources import AdvertisedId
 from devplugin.system.changes import Changes
 
@@ -15,11 +24,60 @@ _POLL_SECONDS = 0.5
 _DISCONNECTED_POLL_SECONDS = 0.04
 
 
-class Plugins:
-    def __init__(self, kubelet_dir: Path, backend: Backend) -> None:
-        self._folder = Folder(kubelet_dir)
-        self._backend = backend
+class DevicePlugin:
+    """Serves the kubelet while `run` runs."""
+
+    def __init__(
+        self,
+        kubelet_dir: Path,
+        node: Node,
+        store: AllocationStore,
+        pods: Pods | None,
+        sandbox: Sandbox,
+        observer: Observer,
+        idle_gate: IdleGate,
+        timeouts: NodeTimeouts,
+    ) -> None:
+        self._node, self._identifier = node, Identifier(store, pods, timeouts)
+        allocator = Allocator(node, store, self._identifier, sandbox, observer, timeouts)
+        self.endpoints = Endpoints(kubelet_dir, allocator, idle_gate)
+        node.subscribe(self._advertise)
+
+    async def run(self) -> None:
+        with contextlib.closing(self._identifier):
+            await self.endpoints.run()
+
+    def not_ready(self) -> str | None:
+        """Why pods cannot get all the node's devices through us, if they cannot."""
+        streaming = self.endpoints.streaming
+        if unverified := self._node.state.unverified:
+            return (
+                f"the kubelet has not listed its pods, so {', '.join(sorted(unverified))} must wait"
+            )
+        if not streaming:
+            return "there is no device to offer"
+        if unwatched := [resource for resource, live in streaming.items() if not live]:
+            return f"the kubelet is not watching {', '.join(unwatched)}"
+        return None
+
+    def _advertise(self, before: NodeState, now: NodeState) -> None:
+        if now.resources is not before.resources:
+            self.endpoints.advertise(
+                {
+                    resource: list(advertised.entries.values())
+                    for resource, advertised in now.resources.advertised.items()
+                    if resource not in now.unverified
+                }
+            )
+
+
+class Endpoints:
+    """Starts and stops one `Endpoint` for each advertised resource."""
+
+    def __init__(self, kubelet_dir: Path, backend: Backend, idle_gate: IdleGate) -> None:
+        self._folder, self._backend, self._idle_gate = Folder(kubelet_dir), backend, idle_gate
         self._changes = Changes()
+        self._lists: Mapping[str, Sequence[AdvertisedId]] = {}
         self._endpoints: dict[str, Endpoint] = {}
         self._running: dict[Endpoint, asyncio.Task[None]] = {}
 
@@ -30,19 +88,21 @@ class Plugins:
 
     def advertise(self, lists: Mapping[str, Sequence[AdvertisedId]]) -> None:
         """Offers exactly these resources and devices. Call it at any time, on the loop's thread."""
+        self._lists = lists
         for resource in self._endpoints.keys() - lists.keys():
             service = self._endpoints.pop(resource).service
             service.advertise(())
             service.close()
         for resource, entries in lists.items():
             if resource not in self._endpoints:
-                service = Service(resource, self._backend, self._changes)
+                service = Service(resource, self._backend, self._changes, self._idle_gate)
                 self._endpoints[resource] = Endpoint(service, self._folder, self._changes)
                 self._changes.notify()
             self._endpoints[resource].service.advertise(entries)
 
     async def run(self) -> None:
         """Serves until cancelled; then lets calls under way finish, and removes its sockets."""
+        self.advertise(self._lists)  # in case an earlier run has failed
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._folder.watch(self._changes.notify))
@@ -53,6 +113,7 @@ class Plugins:
             for endpoint in self._running:
                 endpoint.service.close()
             await asyncio.gather(*self._running.values(), return_exceptions=True)
+            self._endpoints, self._running = {}, {}
 
     async def _supervise(self) -> None:
         def unstarted() -> list[Endpoint]:

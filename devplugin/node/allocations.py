@@ -1,0 +1,277 @@
+"""Who holds which device, as a value, and the rules by which that changes.
+
+The kubelet never says that a device is released, and its PodResources list is not the whole truth:
+it omits init containers' devices, knows nothing of the NICs that came along with an ID, and is
+empty while the kubelet starts. So a record ends on evidence, never on absence:
+
+- the API server says that the pod has finished, or is gone;
+- the kubelet grants the ID again;
+- the kubelet offers the ID as available, and the holder is not known to run;
+- a kubelet that has been up for a while keeps listing without the pod.
+
+Nothing here does I/O. `node.store` gathers the evidence, and keeps the records on disk.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from msgspec import Struct, structs
+
+from devplugin.model import Listing, Machine, PodName, Role, Specs
+from devplugin.model.ids import candidate_of
+from devplugin.model.pods import peak
+from devplugin.resources import AdvertisedResource, Pool
+
+_NONE: frozenset[str] = frozenset()
+
+
+class Allocation(Struct, frozen=True, omit_defaults=True):
+    """Some IDs of one resource, and the pod that holds them. It is stored as it stands."""
+
+    resource: str
+    ids: frozenset[str]
+    pod: PodName | None = None
+    """None if no source could name it."""
+    uid: str | None = None
+    """The pod's, once the API server has told it. It tells a pod from a namesake."""
+    companions: frozenset[str] = _NONE
+    """The IDs of the NICs that came along: a pool's, or those that accompany GPUs."""
+    listed: bool = False
+    """Whether PodResources has ever shown these IDs. It never shows an init container's."""
+
+    @property
+    def candidates(self) -> set[str]:
+        return {candidate_of(each) for each in self.ids}
+
+    def devices(self, machine: Machine) -> set[str]:
+        """The IDs of the physical devices that it holds."""
+        owned = {machine.owners[each] for each in self.candidates if each in machine.owners}
+        return owned | self.companions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What the kubelet and the API server said when they were last asked."""
+
+    listing: Listing | None
+    """None if PodResources gave no answer."""
+    specs: Specs
+    gone: Set[str] = _NONE
+    """The UIDs of pods that the API server has denied having."""
+    earlier: Set[Allocation]
+    """The records that existed before they were asked. The answers say nothing of later ones."""
+    time: float
+    kubelet_settled: bool
+    """Whether the kubelet has been up for long enough to know all its pods."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocations:
+    """Every allocation on the node, under any resource, whichever plugin granted it."""
+
+    records: frozenset[Allocation] = frozenset()
+    unlisted_since: Mapping[Allocation, float] = field(default_factory=dict)
+    """Those whose holder the last list omitted. The time is infinite if that list proved nothing."""
+    stale: frozenset[tuple[PodName, str, str]] = frozenset()
+    """Pods, resources and IDs that are listed yet available: kubelets to 1.31 list dead pods."""
+
+    def by_device(self, machine: Machine) -> dict[str, list[Allocation]]:
+        """The allocations that hold each physical device, by its ID."""
+        found: dict[str, list[Allocation]] = {}
+        for record in self.records:
+            for device in record.devices(machine):
+                found.setdefault(device, []).append(record)
+        return found
+
+    def held_ids(self, resource: str) -> frozenset[str]:
+        return _ids(self.records, resource)
+
+    def free(self, advertised: AdvertisedResource | Pool) -> frozenset[str]:
+        """The healthy IDs that nobody holds."""
+        return advertised.healthy_ids - self.held_ids(advertised.resource)
+
+    def likely_free(self, advertised: AdvertisedResource) -> frozenset[str]:
+        """The IDs that the kubelet is expected to offer next, for a plan to look ahead with.
+
+        This believes a single list, since a wrong guess costs only a worse placement.
+        """
+        listed = self.records - self.unlisted_since.keys()
+        return advertised.healthy_ids - _ids(listed, advertised.resource)
+
+    def after_grant(self, granted: Allocation) -> Self:
+        """With a new allocation, which takes its IDs from whoever had them."""
+        records = _less(self.records, granted.resource, granted.ids) | {granted}
+        # The new holder may be the namesake of a dead pod that is still listed.
+        stale = {
+            (pod, resource, each)
+            for pod, resource, each in self.stale
+            if resource != granted.resource
+            or each not in granted.ids
+            or granted.pod not in (None, pod)
+        }
+        return replace(self, records=records, stale=frozenset(stale))
+
+    def after_offer(
+        self,
+        resource: str,
+        available: frozenset[str],
+        unavailable: frozenset[str],
+        listing: Listing | None,
+        specs: Specs,
+    ) -> Self:
+        """With what GetPreferredAllocation reveals of the kubelet's own books.
+
+        These can be wrong: a List during an Allocate makes a kubelet forget that reservation.
+        So an ID whose holder is known to run stays held, though it is offered as `available`.
+        """
+        ended = {
+            record
+            for record in self.records
+            if record.resource == resource
+            and not record.ids.isdisjoint(available)
+            and not _is_known_to_run(record, listing, specs)
+        }
+        records = (self.records - ended) | _less(ended, resource, available)
+        if of_strangers := unavailable - self.held_ids(resource):
+            records |= {
+                Allocation(resource, of_strangers)
+            }  # such as another plugin's init container
+        stale = {
+            entry for entry in self.stale if entry[1] != resource or entry[2] not in unavailable
+        }
+        stale |= {(r.pod, resource, each) for r in ended if r.pod for each in r.ids & available}
+        return replace(self, records=records, stale=frozenset(stale))
+
+    def after_evidence(self, evidence: Evidence, absence_seconds: float) -> Self:
+        """Ends the records that the evidence ends, and adds what only the kubelet's list has."""
+        listing, shown = evidence.listing, _by_pod_and_resource(evidence.listing or {})
+        now = evidence.time if _proves_absence(evidence) else math.inf
+        records = set(self.records - evidence.earlier)
+        unlisted_since: dict[Allocation, float] = {}
+        for record in self.records & evidence.earlier:
+            is_shown = not record.ids.isdisjoint(shown.get((record.pod, record.resource), ()))
+            since = self.unlisted_since.get(record)
+            if _has_ended(record, evidence) and not (is_shown and record.uid in evidence.gone):
+                continue
+            if is_shown:
+                record = _confirmed(record, evidence)
+            elif listing is None:
+                unlisted_since |= {} if since is None else {record: since}
+            elif self._is_omitted(record, listing, evidence.specs):
+                since = now if since is None or now == math.inf else min(since, now)
+                if evidence.time - since >= absence_seconds:
+                    continue
+                unlisted_since[record] = since
+            records.add(record)
+        if listing is None:
+            return replace(self, records=frozenset(records), unlisted_since=unlisted_since)
+
+        stale = frozenset(entry for entry in self.stale if entry[2] in shown.get(entry[:2], ()))
+        for found in list(self._only_listed(shown, records, stale, evidence)):
+            unnamed = {record for record in records if record.pod is None}
+            records = (records - unnamed) | _less(unnamed, found.resource, found.ids) | {found}
+        return replace(self, records=frozenset(records), unlisted_since=unlisted_since, stale=stale)
+
+    def _is_omitted(self, record: Allocation, listing: Listing, specs: Specs) -> bool:
+        """Whether a list that does not show the record's IDs lacks its holder too."""
+        if record.pod:
+            return record.listed or record.pod not in listing  # if listed before, it is a namesake
+        resource = record.resource
+        for spec in (specs[pod] for pod in listing.keys() & specs.keys()):
+            hides_devices = any(
+                c.role is not Role.APP and resource in c.wants for c in spec.containers
+            )
+            recorded = _ids((each for each in self.records if each.pod == spec.name), resource)
+            if hides_devices and not spec.finished and len(recorded) < peak(spec)[resource]:
+                return False  # this pod's init container may be the holder
+        return True
+
+    def _only_listed(
+        self,
+        shown: Mapping[tuple[PodName | None, str], frozenset[str]],
+        records: Set[Allocation],
+        stale: Set[tuple[PodName, str, str]],
+        evidence: Evidence,
+    ) -> Iterator[Allocation]:
+        """Records for the listed IDs that have none under that pod's name."""
+        later = self.records - evidence.earlier
+        for (pod, resource), ids in shown.items():
+            ids -= _ids((r for r in records if r.pod == pod or r in later), resource)
+            ids = frozenset(each for each in ids if (pod, resource, each) not in stale)
+            spec = evidence.specs.get(pod) if pod else None
+            if not ids or (spec and spec.finished):
+                continue
+            # We may have granted them to a pod that we could not name, or took for another.
+            companions = _NONE.union(
+                *(
+                    record.companions
+                    for record in self.records
+                    if record.resource == resource and not record.listed and record.ids & ids
+                )
+            )
+            yield Allocation(
+                resource, ids, pod, spec.uid if spec else None, companions, listed=True
+            )
+
+
+def omits_running_pods(listing: Listing, specs: Specs) -> bool:
+    """Whether pods with devices run, and the list has none of them: a starting kubelet's does."""
+    running = {pod for pod, spec in specs.items() if spec.wants_devices and spec.running}
+    return bool(running) and running.isdisjoint(listing)
+
+
+def _proves_absence(evidence: Evidence) -> bool:
+    # A kubelet that starts while the API server is away lists no pods for as long as that lasts.
+    return evidence.kubelet_settled and not omits_running_pods(
+        evidence.listing or {}, evidence.specs
+    )
+
+
+def _has_ended(record: Allocation, evidence: Evidence) -> bool:
+    """By the API server's word. A pod that is gone yet shown is a static pod, or a namesake."""
+    spec = evidence.specs.get(record.pod) if record.pod else None
+    return record.uid in evidence.gone or bool(spec and spec.finished and spec.uid == record.uid)
+
+
+def _confirmed(record: Allocation, evidence: Evidence) -> Allocation:
+    """A record that the list shows, with the UID of the pod that now has its pod's name."""
+    spec = evidence.specs.get(record.pod) if record.pod else None
+    needs_uid = record.uid is None or record.uid in evidence.gone
+    uid = spec.uid if needs_uid and spec and not spec.finished else record.uid
+    return structs.replace(record, uid=uid, listed=True)
+
+
+def _is_known_to_run(record: Allocation, listing: Listing | None, specs: Specs) -> bool:
+    spec = specs.get(record.pod) if record.pod else None
+    if spec is None or spec.finished or record.uid not in (None, spec.uid):
+        return False
+    if listing is None:
+        return True
+    # Our watch may lag behind a deletion, and a pod that was rejected half way looks Pending.
+    return spec.name in listing and (spec.running or any(listing[spec.name].values()))
+
+
+def _by_pod_and_resource(listing: Listing) -> dict[tuple[PodName | None, str], frozenset[str]]:
+    shown: dict[tuple[PodName | None, str], frozenset[str]] = {}
+    for pod, containers in listing.items():
+        for grants in containers.values():
+            for resource, ids in grants.items():
+                shown[pod, resource] = shown.get((pod, resource), _NONE) | ids
+    return shown
+
+
+def _ids(records: Iterable[Allocation], resource: str) -> frozenset[str]:
+    return _NONE.union(*(record.ids for record in records if record.resource == resource))
+
+
+def _less(records: Iterable[Allocation], resource: str, ids: Set[str]) -> frozenset[Allocation]:
+    """The records without these IDs. One that has no other is dropped."""
+    trimmed = (
+        structs.replace(record, ids=record.ids - ids)
+        if record.resource == resource and not record.ids.isdisjoint(ids)
+        else record
+        for record in records
+    )
+    return frozenset(record for record in trimmed if record.ids)

@@ -1,0 +1,216 @@
+"""The node's state as one immutable value, and the one place where each new one is made."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from devplugin.config import Config
+from devplugin.edits.gpus import cdi_name, extra_cdi_names
+from devplugin.health import Tracker
+from devplugin.model import Condition, Machine, Snapshot
+from devplugin.node import conflicts
+from devplugin.node.allocations import Allocations
+from devplugin.node.config_source import LoadedConfig
+from devplugin.node.state_store import StateStore
+from devplugin.node.store import AllocationStore
+from devplugin.node.timeouts import NodeTimeouts
+from devplugin.placement import warm_up
+from devplugin.resources import Resources, build_resources
+from devplugin.strategy.registry import Strategies
+from devplugin.topology.nccl_tree import NcclTree
+from devplugin.topology.overlay import overlay
+
+_HELD_ELSEWHERE = "a pod holds it as {}, in a way that is no longer offered; it waits for that pod"
+_NO_CDI_SPEC = "no CDI spec has {}, so its pods cannot start; run `nvidia-ctk cdi generate`"
+_UNVERIFIED = (
+    "{} is not offered until the kubelet's PodResources lists the running pods, "
+    "since they may hold its devices under another name"
+)
+_NO_POD_RESOURCES = (
+    "the kubelet's pod-resources folder is missing, so devices that running pods got from "
+    "another plugin may be granted again; check --kubelet-dir and its mounts"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeState:
+    """All that is known of the node at one moment."""
+
+    snapshot: Snapshot
+    """The machine and its readings."""
+    config: Config
+    strategies: Strategies
+    resources: Resources
+    """What is advertised. Its `conditions` are the devices' health."""
+    healthy_resources: Resources
+    """The resources as they would be advertised if every device were healthy."""
+    allocations: Allocations
+    unverified: frozenset[str] = frozenset()
+    """The resources that no front end may offer yet, for want of a list of the running pods."""
+    cdi_names: frozenset[str] | None = None
+    """The CDI devices that the host has specs for, once those have been read."""
+    discovered: bool = True
+    """False until the hardware has first been seen. The machine is empty until then."""
+
+
+class Node:
+    """Makes a new `state` whenever one of its inputs changes, and tells the subscribers."""
+
+    def __init__(
+        self,
+        config: LoadedConfig,
+        store: AllocationStore,
+        state_store: StateStore,
+        timeouts: NodeTimeouts,
+        gpus_on_bus: bool,
+        nccl_tree: NcclTree | None,
+    ) -> None:
+        self._store, self._state_store, self._timeouts = store, state_store, timeouts
+        self.gpus_on_bus, self._nccl_tree = gpus_on_bus, nccl_tree
+        self._tracker = Tracker(state_store.faults(), state_store.boot_id)
+        self._subscribers: list[Callable[[NodeState, NodeState], None]] = []
+
+        self._config, self._snapshot = config, Snapshot(machine=Machine.build())
+        self._discovered = False
+        self._cdi_names: frozenset[str] | None = None
+        self._healthy = build_resources(self._snapshot, config.config)
+        self._fingerprints: Mapping[str, str] = {}
+        self._health: Mapping[str, Condition] = {}
+        self._cdi_conditions: Mapping[str, Condition] = {}
+        self._built_from: object = None
+        self.state = self._state_with(self._healthy, frozenset())
+        store.subscribe(self._publish)
+
+    def subscribe(self, changed: Callable[[NodeState, NodeState], None]) -> None:
+        """Has `changed` called with the old state and the new. It may be called during an RPC."""
+        self._subscribers.append(changed)
+
+    def configure(self, config: LoadedConfig) -> None:
+        self._config = config
+        self._rebuild()
+
+    def observe(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._discovered = overlay(snapshot, self._nccl_tree), True
+        self._rebuild()
+
+    def observe_cdi_names(self, names: frozenset[str] | None) -> None:
+        self._cdi_names = names
+        self._rebuild()
+
+    def clear(self, device_id: str) -> None:
+        """Forgets a device's faults, and any holder that it waits for and the kubelet lacks."""
+        self._tracker.clear(device_id)
+        waiting = conflicts.withheld(self._store.allocations, self._healthy)
+        self._store.forget(waiting.get(device_id, ()))
+        self._assess_health()
+
+    async def run(self) -> None:
+        """Judges health by the clock, since a hold-down ends with no news from the hardware."""
+        while True:
+            await asyncio.sleep(self._timeouts.tick_seconds)
+            self._assess_health()
+
+    def _rebuild(self) -> None:
+        if self._discovered:
+            self._healthy = self._build({}, frozenset())
+            self._fingerprints = conflicts.fingerprints(self._healthy)
+            self._cdi_conditions = self._without_cdi_spec()
+            self._assess_health()
+
+    def _assess_health(self) -> None:
+        if not self._discovered:
+            return
+        snapshot, store = self._snapshot, self._store
+        held = (
+            frozenset(store.allocations.by_device(snapshot.machine)) if store.reconciled else None
+        )
+        self._health = self._tracker.assess(snapshot, self._config.config.health, held, time.time())
+        self._state_store.keep(
+            self._tracker.saved, None if snapshot.described else snapshot.machine
+        )
+        self._publish()
+
+    def _publish(self) -> None:
+        """This also runs on every grant, so it builds the resources only if they would differ."""
+        if not self._discovered:
+            return
+        before, store = self.state, self._store
+        faults = {device: found for device, found in self._health.items() if not found.healthy}
+        conditions = {**self._cdi_conditions, **self._health, **self._held_elsewhere(), **faults}
+        kept = conflicts.held_on_contested_links(store.allocations, self._healthy)
+        unverified = frozenset(
+            map(self._fingerprints.__getitem__, store.verify(self._fingerprints.keys()))
+        )
+        warnings = tuple(_UNVERIFIED.format(resource) for resource in sorted(unverified))
+        if not store.reconciled and not store.reconcilable:
+            warnings += (_NO_POD_RESOURCES,)
+
+        resources = before.resources
+        inputs = self._healthy, self._config, self._cdi_names, conditions, kept, warnings
+        built_from, self._built_from = self._built_from, inputs
+        if inputs != built_from:
+            resources = self._build(conditions, kept) if conditions or kept else self._healthy
+            resources = replace(resources, warnings=resources.warnings + warnings)
+        self.state = self._state_with(resources, unverified)
+        if self.state != before:
+            for changed in self._subscribers:
+                changed(before, self.state)
+        if resources is not before.resources:
+            warm_up(resources)
+
+    def _state_with(self, resources: Resources, unverified: frozenset[str]) -> NodeState:
+        return NodeState(
+            snapshot=self._snapshot,
+            config=self._config.config,
+            strategies=self._config.strategies,
+            resources=resources,
+            healthy_resources=self._healthy,
+            allocations=self._store.allocations,
+            unverified=unverified,
+            cdi_names=self._cdi_names,
+            discovered=self._discovered,
+        )
+
+    def _build(self, conditions: Mapping[str, Condition], kept: frozenset[str]) -> Resources:
+        config, names = self._config.config, self._cdi_names
+        built = build_resources(
+            self._snapshot, config, conditions, gpus_on_bus=self.gpus_on_bus, held=kept
+        )
+        if not config.gpus.handover.uses_cdi or names is None:
+            return built
+        missing = (name for name in extra_cdi_names(config.gpus.handover) if name not in names)
+        warnings = (f"no CDI spec has {name}, so pods do not get it" for name in missing)
+        return replace(built, warnings=(*built.warnings, *warnings))
+
+    def _held_elsewhere(self) -> dict[str, Condition]:
+        waiting = conflicts.withheld(self._store.allocations, self._healthy)
+        return {
+            device: self._condition(
+                device,
+                False,
+                "held_elsewhere",
+                _HELD_ELSEWHERE.format(max(r.resource for r in records)),
+            )
+            for device, records in waiting.items()
+        }
+
+    def _without_cdi_spec(self) -> dict[str, Condition]:
+        """Such a GPU is only degraded: the runtime may have folders that we do not see."""
+        settings, resources = self._config.config.gpus.handover, self._healthy
+        if not settings.uses_cdi or self._cdi_names is None:
+            return {}
+        entries = (
+            e for r in resources.gpu_resources for e in resources.placeable[r].entries.values()
+        )
+        names = {cdi_name(entry, settings): entry.device.id for entry in entries}
+        return {
+            device: self._condition(device, True, "no_cdi_spec", _NO_CDI_SPEC.format(name))
+            for name, device in names.items()
+            if name not in self._cdi_names
+        }
+
+    def _condition(self, device: str, healthy: bool, reason: str, detail: str) -> Condition:
+        before = self.state.resources.conditions.get(device)
+        since = before.since if before and before.reason == reason else time.time()
+        return Condition(healthy=healthy, reason=reason, detail=detail, since=since)

@@ -1,0 +1,221 @@
+"""The allocation store: the one record of who holds which device, kept true and kept on disk.
+
+`node.allocations` has the rules. This module asks the kubelet and the API server, applies those
+rules to their answers, and shares the result with other instances through the state folder.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Set
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from devplugin.kube import Pods
+from devplugin.kube.podresources import PodResources, Unavailable
+from devplugin.model import Listing, Specs
+from devplugin.node.allocations import Allocation, Allocations, Evidence, omits_running_pods
+from devplugin.node.allocations_file import AllocationsFile, SavedAllocations, merge
+from devplugin.node.timeouts import NodeTimeouts
+from devplugin.system.worker import Worker
+
+
+class AllocationStore:
+    """An async context manager, which reads the saved records on entry."""
+
+    def __init__(
+        self,
+        state_dir: Path,
+        pod_resources: PodResources,
+        pods: Pods | None,
+        timeouts: NodeTimeouts,
+        read_only: bool = False,
+    ) -> None:
+        self.allocations = Allocations()
+        self.reconciled = False
+        """Whether this process has had a list from a kubelet that knew its pods."""
+        self.reconcilable = True
+        """False once the PodResources folder has been missed: then no list is worth waiting for."""
+        self.listing: Listing | None = None
+        """The kubelet's latest answer, or None if it gave none."""
+        self.specs: Specs = pods.specs if pods else {}
+        self._pod_resources, self._pods, self._timeouts = pod_resources, pods, timeouts
+        self._file, self._disk = AllocationsFile(state_dir, read_only), Worker("allocations")
+        self._reconciled_for: frozenset[str] = frozenset()
+        self._subscribers: list[Callable[[], None]] = []
+        self._listed_at = 0.0
+        self._syncing, self._sync_started = asyncio.Lock(), 0.0
+        self._syncs: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        self._disk.__enter__()
+        await self._sync_briefly(write=False)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._sync_briefly(write=True)
+        for task in self._syncs:
+            task.cancel()
+        self._disk.__exit__()
+
+    def subscribe(self, changed: Callable[[], None]) -> None:
+        self._subscribers.append(changed)
+
+    def verify(self, fingerprints: Set[str]) -> Set[str]:
+        """Notes which resources are to be served, and returns those that must wait for a list.
+
+        Records that were reconciled once stay complete while the same resources are served, since
+        every grant is written. So a restart need not wait for the kubelet.
+        """
+        if self.reconciled:
+            self._reconciled_for = frozenset(fingerprints)
+        return fingerprints - self._reconciled_for if self.reconcilable else frozenset()
+
+    async def grant(self, allocation: Allocation) -> None:
+        """Records a grant, and returns once it is written, or the disk has had its time."""
+        self._set(self.allocations.after_grant(allocation))
+        await self._sync_briefly(write=True)
+
+    def learn_offer(
+        self,
+        resource: str,
+        available: frozenset[str],
+        unavailable: frozenset[str],
+        listing: Listing | None,
+    ) -> None:
+        """Takes in which IDs the kubelet offers in GetPreferredAllocation, and which it keeps."""
+        self._set(
+            self.allocations.after_offer(resource, available, unavailable, listing, self.specs)
+        )
+
+    def forget(self, records: Iterable[Allocation]) -> None:
+        """Ends records on the operator's word, except those of a pod that the kubelet lists."""
+        ended = {record for record in records if record.pod not in (self.listing or {})}
+        self._set(replace(self.allocations, records=self.allocations.records - ended))
+
+    async def list(self, seconds: float) -> Listing:
+        """Reconciles with the kubelet alone, and returns its list. Raises Unavailable."""
+        return await self._reconcile(seconds, ask_api=False)
+
+    async def reconcile(self, seconds: float | None = None) -> bool:
+        """Reconciles with the kubelet and the API server. False if the kubelet gave no list."""
+        try:
+            await self._reconcile(seconds or self._timeouts.source_seconds, ask_api=True)
+        except Unavailable:
+            return False
+        return True
+
+    async def start(self) -> None:
+        """Tries briefly to be reconciled before anything is advertised. `run` keeps trying."""
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(2 * self._timeouts.first_list_seconds):
+                await self.list(self._timeouts.first_list_seconds)
+                if self._pods and not self.reconciled and not self._reconciled_for:
+                    await self._pods.tried.wait()
+                    await self.list(self._timeouts.first_list_seconds)
+
+    async def keep_reconciled(self) -> None:
+        """Polls, since no call tells us that a pod has gone."""
+        timeouts = self._timeouts
+        while True:
+            await asyncio.sleep(
+                timeouts.poll_seconds if self.reconciled else timeouts.first_list_seconds
+            )
+            await self.reconcile(timeouts.slow_list_seconds)
+
+    async def keep_saved(self) -> None:
+        """Saves what has changed besides grants, and retries a write that has failed."""
+        while True:
+            await asyncio.sleep(self._timeouts.tick_seconds)
+            await self._sync(write=True)
+
+    async def _reconcile(self, seconds: float, ask_api: bool) -> Listing:
+        await self._sync_briefly(write=False)  # another instance may have granted something
+        earlier, asked = self.allocations.records, time.monotonic()
+        started = self._pod_resources.started()
+        settled = (
+            started is not None
+            and abs(time.time() - started) >= self._timeouts.kubelet_start_seconds
+        )
+        gone = await self._gone(earlier) if ask_api else frozenset()
+        unanswered = Evidence(
+            listing=None,
+            specs=self.specs,
+            gone=gone,
+            earlier=earlier,
+            time=asked,
+            kubelet_settled=settled,
+        )
+        try:
+            whole_listing = await self._pod_resources.list(seconds)
+        except Unavailable:
+            self._apply(
+                unanswered, self.reconciled, self.reconcilable and self._pod_resources.is_mounted()
+            )
+            raise
+        listing = self._with_devices(whole_listing)
+        if asked >= self._listed_at:  # or a quicker answer has overtaken this one
+            self._listed_at = asked
+            reconciled = self.reconciled or settled or self._looks_whole(whole_listing)
+            self._apply(replace(unanswered, listing=listing), reconciled, self.reconcilable)
+        return listing
+
+    def _apply(self, evidence: Evidence, reconciled: bool, reconcilable: bool) -> None:
+        is_news = (reconciled, reconcilable) != (self.reconciled, self.reconcilable)
+        self.listing, self.reconciled, self.reconcilable = (
+            evidence.listing,
+            reconciled,
+            reconcilable,
+        )
+        self._set(
+            self.allocations.after_evidence(evidence, self._timeouts.absence_seconds), is_news
+        )
+
+    def _looks_whole(self, listing: Listing) -> bool:
+        """Whether a list from a kubelet that has only just started seems to have all its pods."""
+        if self._pods and not listing and not self._pods.tried.is_set():
+            return False
+        return not omits_running_pods(listing, self.specs)
+
+    def _with_devices(self, listing: Listing) -> Listing:
+        """The listed pods that request or hold a device, or may. Most pods do neither."""
+        return {
+            pod: held
+            for pod, held in listing.items()
+            if (spec := self.specs.get(pod)) is None or spec.wants_devices or any(held.values())
+        }
+
+    async def _gone(self, records: Set[Allocation]) -> frozenset[str]:
+        """The UIDs of the holders that the API server no longer has."""
+        if self._pods is None:
+            return frozenset()
+        holders = {record.uid: record.pod for record in records if record.uid and record.pod}
+        return await self._pods.gone(holders, self._timeouts.source_seconds)
+
+    def _set(self, allocations: Allocations, is_news: bool = False) -> None:
+        before, self.allocations = self.allocations, allocations
+        if is_news or allocations != before:
+            for changed in self._subscribers:
+                changed()
+
+    def _saved(self) -> SavedAllocations:
+        return SavedAllocations(1, self.allocations.records, self._reconciled_for)
+
+    async def _sync(self, write: bool) -> None:
+        async with self._syncing:
+            self._sync_started, sent = time.monotonic(), self._saved()
+            answer = await self._disk.call(lambda: self._file.exchange(sent, write))
+            merged = merge(sent, self._saved(), answer)  # ours may have changed meanwhile
+            is_news = merged.reconciled_for != self._reconciled_for
+            self._reconciled_for = merged.reconciled_for
+            self._set(replace(self.allocations, records=merged.allocations), is_news)
+
+    async def _sync_briefly(self, write: bool) -> None:
+        """Waits for a slow disk only so long, and not at all for one that is already overdue."""
+        waited = time.monotonic() - self._sync_started if self._syncing.locked() else 0
+        if (left := self._timeouts.disk_seconds - waited) > 0:
+            task = asyncio.create_task(self._sync(write))
+            self._syncs.add(task)
+            task.add_done_callback(self._syncs.discard)
+            await asyncio.wait([task], timeout=left)

@@ -1,0 +1,75 @@
+"""Background jobs. One that fails is logged, shown and restarted; it never ends the program."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Self
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 10
+_FAILURES_BEFORE_BROKEN = 3
+
+
+@dataclass(frozen=True)
+class _Failure:
+    error: str
+    time: float
+    in_a_row: int
+
+
+class Supervisor:
+    """An async context manager, which cancels its jobs on exit and waits for them."""
+
+    def __init__(self, recovery_seconds: float = 60) -> None:
+        """A job counts as well again once it has run for `recovery_seconds`."""
+        self._recovery_seconds = recovery_seconds
+        self._tasks: list[asyncio.Task[None]] = []
+        self._failures: dict[str, _Failure] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def start(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
+        """Calls `job` until it returns. `name` is for the operator: "the pod watch"."""
+        self._tasks.append(asyncio.create_task(self._supervise(name, job), name=name))
+
+    def warnings(self) -> list[str]:
+        return [f"{name} failed, and is restarted: {f.error}" for name, f in self._recent().items()]
+
+    def broken(self) -> str | None:
+        """Why the program is not ready, if restarts do not help some job."""
+        for name, failure in self._recent().items():
+            if failure.in_a_row >= _FAILURES_BEFORE_BROKEN:
+                return f"{name} keeps failing: {failure.error}"
+        return None
+
+    def _recent(self) -> dict[str, _Failure]:
+        since = time.monotonic() - self._recovery_seconds
+        return {name: failure for name, failure in self._failures.items() if failure.time > since}
+
+    async def _supervise(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
+        task = asyncio.current_task()
+        assert task
+        while True:
+            try:
+                return await job()
+            except Exception as error:
+                log.exception("A bug of ours: %s failed", name)
+                if task.cancelling():
+                    return None  # it failed while it was being stopped
+                cause: BaseException = error
+                while isinstance(cause, ExceptionGroup):
+                    cause = cause.exceptions[0]
+                in_a_row = 1 + (last.in_a_row if (last := self._recent().get(name)) else 0)
+                self._failures[name] = _Failure(repr(cause)[:200], time.monotonic(), in_a_row)
+            pause = _FIRST_PAUSE_SECONDS * 2 ** min(in_a_row - 1, 10)
+            await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
