@@ -1,6 +1,6 @@
 from devplugin.kube.objects import MANAGER, NODES
 from tests.support.plugin import eventually, in_loop
-from tests.support.publishing import cluster, metadata, publishing, rounds  # noqa: F401
+from tests.support.publishing import cluster, metadata, publishing, rounds
 
 
 def label(n, labels, manager="kubectl"):

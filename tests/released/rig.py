@@ -24,10 +24,10 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.json_format import MessageToDict
 
 from devplugin.cli import main
-from devplugin.model import Container, Role
-from devplugin.probe.messages import Answer, Request
-from devplugin.simulator import ApiServer, Kubelet
+from devplugin.model import ContainerSpec, Role
 from devplugin.strategy import Gpu, LinkLayer, Machine, MigInstance, Nic, Port
+from devplugin.tools.probe.messages import Answer, Request
+from devplugin.tools.simulator import ApiServer, Kubelet
 from tests.support.cluster import cluster, node_manifest, pod_manifest
 from tests.support.cuda import StandInCuda
 from tests.support.node import StandInNode
@@ -106,9 +106,9 @@ def machine(gpus=6):
 
 def pod_spec(name, wants, in_init=False, **fields):
     if not in_init:
-        return pod(name, Container(name="main", wants=wants), **fields)
-    first = Container(name="first", role=Role.INIT, wants=wants)
-    return pod(name, first, Container(name="main", wants={}), **fields)
+        return pod(name, ContainerSpec(name="main", wants=wants), **fields)
+    first = ContainerSpec(name="first", role=Role.INIT, wants=wants)
+    return pod(name, first, ContainerSpec(name="main", wants={}), **fields)
 
 
 def through_the_probes_codec(line):
