@@ -124,11 +124,14 @@ class AllocationStore:
             )
             await self.reconcile(timeouts.slow_list_seconds)
 
-    async def keep_saved(self) -> None:
+    async def save(self) -> None:
         """Saves what has changed besides grants, and retries a write that has failed."""
+        await self._sync(write=True)
+
+    async def keep_saved(self) -> None:
         while True:
             await asyncio.sleep(self._timeouts.tick_seconds)
-            await self._sync(write=True)
+            await self.save()
 
     async def _reconcile(self, seconds: float, ask_api: bool) -> Listing:
         await self._sync_briefly(write=False)  # another instance may have granted something

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from devplugin.cli import main
 from devplugin.daemon import logs
-from devplugin.edits import nccl
+from devplugin.edits.nics import nccl_selection
 from tests.support.daemon import bench, node
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 
@@ -53,10 +53,10 @@ async def test_a_pod_is_told_when_its_own_nccl_ib_hca_selects_others_nics():
 
 def test_nccl_ib_hca_is_read_as_nccl_reads_it():
     names = ["mlx5_1", "mlx5_10", "irdma0"]
-    assert nccl.selected("mlx5_1:1", names) == ["mlx5_1", "mlx5_10"]
-    assert nccl.selected("=mlx5_1,irdma0", names) == ["mlx5_1", "irdma0"]
-    assert nccl.selected("^=mlx5_1", names) == ["mlx5_10", "irdma0"]
-    assert nccl.selected("", names) == names
+    assert nccl_selection("mlx5_1:1", names) == ["mlx5_1", "mlx5_10"]
+    assert nccl_selection("=mlx5_1,irdma0", names) == ["mlx5_1", "irdma0"]
+    assert nccl_selection("^=mlx5_1", names) == ["mlx5_10", "irdma0"]
+    assert nccl_selection("", names) == names
 
 
 @in_loop

@@ -1,11 +1,13 @@
 import pytest
 
+from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.kube import Events
 from devplugin.model import Machine
 from devplugin.tools.simulator import PluginFault
 from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import bench, node
 from tests.support.node import StandInNode
-from tests.support.plugin import GPU, NIC, container, in_loop, pod
+from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 
 
 @in_loop
@@ -68,3 +70,27 @@ async def test_an_id_withdrawn_while_the_kubelet_allocates_it_fails_no_pod():
         assert await client.prefer(["mlx5_4", "mlx5_0"], [], 1) == ["mlx5_0"]
         assert len(await client.prefer(["mlx5_4", "mlx5_0"], [], 2)) == 2
         assert (await client.allocate(["mlx5_4"])).env["NCCL_IB_HCA"] == "=mlx5_4"
+
+
+@in_loop
+async def test_a_bug_in_a_background_job_shows_in_status_and_ends_nothing(monkeypatch):
+    monkeypatch.setattr(Events, "run", lambda _: 1 / 0)
+    async with node() as n:
+        await n.admit(gpus=1)
+        assert "the posting of Events failed, and is restarted" in await n.command("status")
+
+
+@in_loop
+async def test_the_device_plugin_serves_again_after_a_bug_of_its_own(monkeypatch):
+    async with node() as n:
+        before = n.kubelet.registry.registrations[GPU]
+        bugs = [ZeroDivisionError()]
+
+        def sweep(*_):
+            if bugs:
+                raise bugs.pop()
+
+        monkeypatch.setattr(Folder, "sweep", sweep)
+        await eventually(lambda: n.kubelet.registry.registrations[GPU] > before)
+        await n.offered()
+        assert len(await n.admit(gpus=1)) == 1

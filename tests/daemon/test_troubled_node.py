@@ -1,7 +1,10 @@
 """A driver that hangs, crashes or comes late, a disk that fails, and restarts amid them."""
 
+import contextlib
 import json
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +30,17 @@ RAILS = {"nics": {"include": ["rails"]}}
 @pytest.fixture
 def host(tmp_path):
     return StandInNode(tmp_path, HGX)
+
+
+def nvml_children():
+    """The PIDs of this process's children that have the stand-in library loaded."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_ours = f"\nPPid:\t{os.getpid()}\n" in (process / "status").read_text()
+            if is_ours and "libnvidia-ml" in (process / "maps").read_text():
+                found.add(process.name)
+    return found
 
 
 async def reason(n, name):
@@ -164,3 +178,32 @@ async def test_a_release_of_nvml_outlives_a_restart_until_it_is_resumed(host):
             await n.command("nvml", "resume")
         async with started(n, host):
             assert sick(n, GPU) == ["GPU4"]
+
+
+@in_loop
+async def test_a_release_of_nvml_covers_both_instances_of_an_upgrade(host):
+    async with bench(HGX, QUICK) as n:
+        strangers = nvml_children()
+        async with started(n, host), started(n, host):
+            await eventually(lambda: len(nvml_children() - strangers) == 2)
+            assert "is released" in await n.command("nvml", "release")
+            assert not nvml_children() - strangers
+            await n.command("nvml", "resume")
+            await eventually(lambda: len(nvml_children() - strangers) == 2)
+
+
+@in_loop
+async def test_only_the_newer_of_two_instances_writes_the_faults(host, tmp_path_factory):
+    def saved_faults():
+        return list(json.loads((n.root / "state/faults.json").read_text()).get("vitals", ()))
+
+    newer_host = StandInNode(tmp_path_factory.mktemp("newer"), HGX)
+    async with bench(HGX, QUICK) as n, started(n, host):
+        async with started(n, newer_host):
+            newer_host.set_ecc(1, 1)
+            await eventually(lambda: saved_faults() == [HGX.gpus[1].id])
+            host.set_ecc(0, 1)
+            await eventually(lambda: any("GPU0" in each["message"] for each in n.api.posted_events))
+            await reason(n, "GPU1")
+            assert saved_faults() == [HGX.gpus[1].id]
+        await eventually(lambda: saved_faults() == [HGX.gpus[0].id])

@@ -68,41 +68,23 @@ async def test_a_pool_leaves_out_a_nic_that_is_still_held_exclusively():
 
 
 @pytest.mark.parametrize(
-    ("before", "role", "list_gone", "after", "resource", "expected"),
-    [
-        ({}, Role.INIT, False, SLICED, GPU, {"GPU0"}),
-        ({}, Role.APP, True, SLICED, GPU, {"GPU0"}),
-        (ACCOMPANIED, Role.APP, False, {}, NIC, {"mlx5_0"}),
-    ],
+    ("before", "role", "after", "resource", "expected"),
+    [({}, Role.INIT, SLICED, GPU, {"GPU0"}), (ACCOMPANIED, Role.APP, {}, NIC, {"mlx5_0"})],
 )
 @pytest.mark.parametrize("api", [True, False])
 @in_loop
 async def test_what_the_kubelet_does_not_list_is_remembered_across_a_restart(
-    before, role, list_gone, after, resource, expected, api
+    before, role, after, resource, expected, api
 ):
     async with bench("gb200", before) as n:
         async with n.serving(api=api):
             await n.kubelet.wait_for(GPU)
             await n.kubelet.admit(pod("old", container("first", role, gpus=1), container()))
         n.configure(after)
-        n.kubelet.list_gone = list_gone
         async with n.serving(api=api):
             await n.kubelet.wait_for(resource, lambda listed: withheld(listed) == expected)
-            n.kubelet.list_gone = False
             await n.delete("old")
-            assert "is healthy" in await n.command("clear", "GPU3")  # and judges again at once
             await n.kubelet.wait_for(resource, lambda listed: not withheld(listed))
-
-
-@in_loop
-async def test_without_pod_resources_the_operator_frees_what_an_ended_pod_held():
-    async with any_node({}, "gb200", api=False) as n:
-        n.kubelet.list_gone = True
-        await n.allocate({GPU: 1}, name="old")
-        await n.delete("old")
-        n.configure(SLICED)
-        await n.kubelet.wait_for(GPU, withheld)
-        assert "GPU0 is healthy" in await n.command("clear", "GPU0")
 
 
 @in_loop

@@ -6,10 +6,9 @@ from http import HTTPStatus
 from devplugin.daemon import main
 from devplugin.daemon.metrics import Metrics
 from devplugin.kube.objects import NODES
-from devplugin.model import PodName
+from devplugin.model import Machine, Nic, PodName
 from devplugin.publish import report
 from devplugin.publish.publishing import PublishOptions
-from devplugin.publish.report import format as wire
 from tests.support.plugin import GPU, NIC, eventually, in_loop
 from tests.support.publishing import (
     HURRIED,
@@ -118,18 +117,19 @@ async def test_the_younger_of_two_instances_publishes_until_it_goes():
 
 @in_loop
 async def test_a_report_that_outgrows_its_limit_is_removed():
-    async with cluster() as n, reporting(n):
-        await eventually(lambda: published(n))
-        n.configure({"nics": {"pools": {"mode": "shared", "shares": wire.MAX_IDS // 10 + 1}}})
-        await eventually(lambda: not published(n))
-        assert "over the limit" in (await warnings(n))[0]
+    nics = [Nic(id=f"nic{n}", name=f"nic{n}") for n in range(wire.MAX_DEVICES + 1)]
+    async with cluster(Machine.build(nics=nics)) as n:
+        n.api.patch(NODES, {"metadata": {"annotations": {report.ANNOTATION: '{"version": 1}'}}})
+        async with n.serving(publish=PublishOptions(report=True, timeouts=HURRIED)):
+            await eventually(lambda: not published(n))
+            assert "over the limit" in (await warnings(n))[0]
 
 
 @in_loop
 async def test_nothing_is_written_in_shadow_mode_or_before_the_kubelet_has_listed_its_pods():
     async with cluster() as n:
         async with n.serving(shadow=True, publish=PublishOptions(report=True)):
-            await eventually(lambda: "watch" in n.api.requests)
+            await eventually((n.root / "state/control.sock").exists)
             assert json.loads(await n.command("status", "-o", "json"))["shadow"] == []
         assert n.api.requests.count("list") == 1  # the pods, and not the Node
         n.kubelet.list_gone = True

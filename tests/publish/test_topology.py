@@ -84,12 +84,12 @@ async def test_the_object_is_removed_while_it_cannot_be_whole():
     eager = replace(HURRIED, inventory_seconds=0.01, retry_seconds=0.01)
     async with cluster() as n:
         n.api.objects[TOPOLOGIES] = None
-        async with keeping(n, timeouts=eager):
+        async with keeping(n, timeouts=eager, policy="none"):
             await eventually(lambda: published(n))
             n.kubelet.list_gone = True
             await rounds()
             assert published(n)
-        async with keeping(n, timeouts=replace(eager, stale_seconds=0)):
+        async with keeping(n, timeouts=replace(eager, stale_seconds=0), policy="none"):
             await eventually(lambda: not published(n))
             n.kubelet.list_gone = False
             await eventually(lambda: published(n))

@@ -55,6 +55,8 @@ class Kubelet:
         self.preferred_seconds: list[float] = []
         self.throttled_lists: float = 0
         """How many of the next List calls to refuse as over the rate limit; `math.inf` for all."""
+        self.empty_lists: float = 0
+        """How many of the next List calls to answer with no pods, as a starting kubelet does."""
         self.list_gone = False
         self.list_delay_seconds = 0.0
         self.delayed_lists = 0
@@ -206,6 +208,9 @@ class Kubelet:
         if self.list_delay_seconds:
             self.delayed_lists += 1
             await asyncio.sleep(self.list_delay_seconds)
+        if self.empty_lists > 0:
+            self.empty_lists -= 1
+            return b""
         pods = [_listed(*pod) for pod in self._pods.values()]
         random.Random(len(self.preferred_seconds)).shuffle(pods)  # leaves `rng` to admissions
         return pb.ListPodResourcesResponse(pod_resources=pods).SerializeToString()
