@@ -1,1 +1,1 @@
-"""The program behind `serve`: it wires the parts together, reloads, and reports."""
+"""The program behind `serve`. It only wires, supervises and reports."""

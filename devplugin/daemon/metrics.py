@@ -78,7 +78,7 @@ class Metrics:
 
 
 class _Gauges(Collector):
-    """What is so now. Read afresh at each scrape, so that no series outlives its subject."""
+    """The gauges. They are read afresh at each scrape, so that no series outlives its device."""
 
     def __init__(self, status: Callable[[], PluginStatus], pod_names: bool) -> None:
         self._status, self._pod_names = status, pod_names

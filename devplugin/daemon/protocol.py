@@ -14,31 +14,38 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 
 
 class GetStatus(_Message, frozen=True, tag="GetStatus"):
-    pass
+    """`devplugin status`."""
 
 
 class Clear(_Message, frozen=True, tag="Clear"):
+    """`devplugin clear`."""
+
     device: str
 
 
 class ReleaseNvml(_Message, frozen=True, tag="ReleaseNvml"):
+    """`devplugin nvml release`."""
+
     seconds: float
 
 
 class ResumeNvml(_Message, frozen=True, tag="ResumeNvml"):
-    pass
+    """`devplugin nvml resume`."""
 
 
 Command = GetStatus | Clear | ReleaseNvml | ResumeNvml
 
 
 class Reply(msgspec.Struct, frozen=True):
+    """The answer to any command."""
+
     error: str | None = None
     message: str = ""
     status: PluginStatus | None = None
 
 
 def send(state_dir: Path, command: Command) -> Reply:
+    """Sends a command to the running plugin. Raises InputError if that fails or refuses."""
     try:
         reply = msgspec.json.decode(
             control.ask(state_dir, msgspec.json.encode(command)), type=Reply

@@ -41,7 +41,7 @@ class History:
         self._entries.append(_Entry(time.time(), outcome))
 
     async def explanations(self) -> list[Explanation]:
-        """Oldest first. Those for which time runs out have no runner-up yet."""
+        """The explanations, oldest first. Those for which time runs out have no runner-up yet."""
         entries, deadline = list(self._entries), time.monotonic() + _SEARCH_SECONDS
         for entry in reversed(entries):
             entry.explanation = entry.explanation or await _with_runner_up(entry, deadline)
@@ -144,6 +144,7 @@ class Reporter:
             self._events.about_node(reason, message, warning=condition is not None)
 
     def _conclude(self) -> None:
+        """Reports the container that was being admitted, if any."""
         current, self._admitting = self._admitting, None
         if current is None:
             return
@@ -171,7 +172,7 @@ class Reporter:
         self._check_companions(outcome)
 
     def _check_companions(self, outcome: Outcome) -> None:
-        """A container keeps its NICs for life, so it never gets those that are out now."""
+        """Warns of NICs that would have come along, were they healthy. They never will."""
         resources, container = outcome.resources, outcome.container
         due = (
             companions(self._node.state.healthy_resources, container, outcome.holds)
@@ -189,7 +190,7 @@ class Reporter:
             self._warn_pod(container, "MissingNICs", f"does not get {', '.join(out)}")
 
     def _check_single_nic(self, outcome: Outcome) -> None:
-        """Under Mellanox's plugin, a request for 1 meant every NIC."""
+        """Warns a pod with several GPUs and one NIC: under Mellanox's plugin, 1 meant every NIC."""
         resources, names = outcome.resources, outcome.names
         gpus = len(
             resources.devices({r: outcome.holds.get(r, ()) for r in resources.gpu_resources})
@@ -208,6 +209,7 @@ class Reporter:
             self._warn_pod(outcome.container, "SingleNIC", message)
 
     def _check_own_hcas(self, outcome: Outcome) -> None:
+        """Warns a pod whose own NCCL_IB_HCA selects NICs that it cannot open."""
         spec, machine = outcome.container.spec, outcome.resources.machine
         granted = all_devices(outcome.resources, outcome.container, outcome.holds)
         others = [nic.name for nic in machine.nics if nic.id not in granted]

@@ -37,7 +37,7 @@ class Shadow:
             await asyncio.sleep(1)
 
     async def update(self) -> None:
-        """A container is judged by what was free when we first saw it, until the offers change."""
+        """Judges each new container by what is free now. A change of resources judges all anew."""
         async with self._lock:
             if (listing := self._store.listing) is None:
                 return

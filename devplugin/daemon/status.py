@@ -10,6 +10,8 @@ from devplugin.resources import Mode
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceStatus:
+    """One resource, with its IDs counted."""
+
     name: str
     mode: Mode
     strategy: str | None
@@ -23,6 +25,8 @@ class ResourceStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceStatus:
+    """One physical device."""
+
     id: str
     name: str
     resources: list[str]

@@ -14,6 +14,6 @@ __all__ = ["ContainerEdits", "DeviceNode", "Grant", "Mount", "describe_grant", "
 def edits_for(
     grant: Grant, snapshot: Snapshot, config: Config, resolvable: Set[str] = frozenset()
 ) -> ContainerEdits:
-    """`resolvable` holds the CDI names that the host has specs for."""
+    """The edits for one grant. `resolvable` has the CDI names that the host has specs for."""
     of_gpus = gpus.edits_for(grant, snapshot, config.gpus.handover, resolvable)
     return of_gpus | nics.edits_for(grant, snapshot, config, resolvable)

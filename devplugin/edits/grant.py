@@ -40,7 +40,10 @@ def describe_grant(
     resource: str,
     granted: Sequence[AdvertisedDevice],
 ) -> Grant:
-    """`holds` includes this grant, and brings the `companions`. `granted` is empty for a pool."""
+    """Works out what the answer for `resource` opens and lists.
+
+    `holds` includes this grant, and brings the `companions`. `granted` is empty for a pool.
+    """
     wanted = container.wants.keys() if container.pod_spec else {resource}
     to_come = wanted - holds.keys()
     gpus_to_come = not to_come.isdisjoint(resources.gpu_resources)

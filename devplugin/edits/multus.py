@@ -1,4 +1,4 @@
-"""What the SR-IOV device plugin gives, and so Multus and its users' workloads expect."""
+"""The variables and files that Multus and its users expect, as the SR-IOV plugin gives them."""
 
 import json
 from collections.abc import Sequence

@@ -37,7 +37,10 @@ def edits_for(
 
 
 def cdi_spec(snapshot: Snapshot, settings: Nics) -> str:
-    """It has every NIC, offered or not: a container that restarts is given its old names again."""
+    """Our CDI spec, as JSON.
+
+    It has every NIC, advertised or not: a container that restarts is given its old names again.
+    """
     devices = []
     for nic in snapshot.machine.nics:
         paths = _paths([nic], settings, snapshot)

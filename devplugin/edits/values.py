@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class DeviceNode:
+    """A device file that the container may open."""
+
     container_path: str
     host_path: str
     permissions: str = "rw"
@@ -16,6 +18,8 @@ class DeviceNode:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Mount:
+    """A host path that is mounted into the container."""
+
     container_path: str
     host_path: str
 

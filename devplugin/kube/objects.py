@@ -21,11 +21,15 @@ _WRITE_SECONDS = 10
 
 
 class ManagedFields(msgspec.Struct, rename="camel"):
+    """The fields that one writer has set."""
+
     manager: str = ""
     fields_v1: dict[str, Any] = {}
 
 
 class Metadata(msgspec.Struct, rename="camel"):
+    """What we read of an object's metadata."""
+
     name: str = ""
     uid: str = ""
     resource_version: str = ""
@@ -53,12 +57,16 @@ class NodeObject(msgspec.Struct):
 
 
 class NodeResourceTopology(msgspec.Struct):
+    """The object that NUMA-aware schedulers read."""
+
     metadata: Metadata
     attributes: Any = None
     zones: Any = None
 
 
 class ConfigMap(msgspec.Struct):
+    """What we read of a ConfigMap."""
+
     data: dict[str, str] = {}
 
 

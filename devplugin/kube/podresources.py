@@ -36,7 +36,7 @@ class Unavailable(Exception):
 
 
 class PodResources:
-    """An async context manager. It dials when it is first used, and again after a failure."""
+    """The client, as an async context manager. It dials on first use, and after a failure."""
 
     def __init__(self, kubelet_dir: Path) -> None:
         self._socket = kubelet_dir.absolute() / "pod-resources" / "kubelet.sock"
@@ -129,7 +129,7 @@ def _decode_pod(encoded: bytes) -> _Pod:
 
 
 def _merge(one: Mapping[str, Grants], other: Mapping[str, Grants]) -> Mapping[str, Grants]:
-    """A pod and its successor of the same name may both be listed. Neither's devices are free."""
+    """Joins a pod and its successor of the same name, which may both be listed."""
     merged = {name: dict(grants) for name, grants in one.items()}
     for name, grants in other.items():
         held = merged.setdefault(name, {})

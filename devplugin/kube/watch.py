@@ -1,4 +1,4 @@
-"""List, then watch, for ever."""
+"""Lists objects and then watches them, for ever, as a Kubernetes informer does."""
 
 import asyncio
 import logging
@@ -41,14 +41,16 @@ class _Event(msgspec.Struct):
     object: msgspec.Raw
 
 
-class Store(Protocol[T]):
+class Cache(Protocol[T]):
+    """Where a watch puts what it hears."""
+
     def replace(self, objects: list[T]) -> None: ...
     def put(self, changed: T) -> None: ...
     def delete(self, gone: T) -> None: ...
 
 
 class Watch(Generic[T]):
-    """Keeps `store` in step with the objects at `path`, decoding only what `shape` declares."""
+    """Keeps `cache` in step with the objects at `path`, decoding only what `shape` declares."""
 
     def __init__(
         self,
@@ -56,17 +58,17 @@ class Watch(Generic[T]):
         path: str,
         query: Mapping[str, str],
         shape: type[T],
-        store: Store[T],
+        cache: Cache[T],
         *,
         what: str,
         paged: bool = False,
     ) -> None:
         self.live = False
-        """Whether a watch is open. While none is, the store may be out of date."""
+        """Whether a watch is open. While none is, the cache may be out of date."""
         self.tried = asyncio.Event()
         """Set once the first list has come, or has failed."""
         self._api, self._path, self._query, self._what = api, path, query, what
-        self._decode, self._store = msgspec.json.Decoder(shape).decode, store
+        self._decode, self._cache = msgspec.json.Decoder(shape).decode, cache
         self._trouble: str | None = None
         self._paged = paged
 
@@ -76,7 +78,7 @@ class Watch(Generic[T]):
         return self._trouble == ""
 
     async def run(self) -> None:
-        """Until cancelled, whatever the API server does."""
+        """Lists and watches until cancelled, whatever the API server does."""
         pause, version = _FIRST_PAUSE_SECONDS, None
         while True:
             started = time.monotonic()
@@ -94,7 +96,7 @@ class Watch(Generic[T]):
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     async def list_once(self) -> str:
-        """Fills the store, and returns the version to watch from. Raises ApiError."""
+        """Fills the cache, and returns the version to watch from. Raises ApiError."""
         # Version 0 is served from the API server's cache, but in one piece. Any other may scan all
         # of etcd, which a node must not cause.
         page = {"limit": str(_PAGE_SIZE)} if self._paged else {"resourceVersion": "0"}
@@ -106,7 +108,7 @@ class Watch(Generic[T]):
             if not listed.metadata.rest:
                 break
             page = {**page, "continue": listed.metadata.rest}
-        self._store.replace(objects)
+        self._cache.replace(objects)
         self.tried.set()
         return listed.metadata.resource_version
 
@@ -135,9 +137,9 @@ class Watch(Generic[T]):
         if event.type == "ERROR":
             raise decode(event.object, type=ApiStatus).error()
         if event.type == "DELETED":
-            self._store.delete(self._decode(event.object))
+            self._cache.delete(self._decode(event.object))
         elif event.type != "BOOKMARK":
-            self._store.put(self._decode(event.object))
+            self._cache.put(self._decode(event.object))
         return decode(event.object, type=_Versioned).metadata.resource_version
 
     def _report(self, error: ApiError | msgspec.DecodeError) -> None:

@@ -9,12 +9,16 @@ from devplugin.model.pods import PodName
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TopologyManager:
+    """The kubelet's two settings for NUMA alignment."""
+
     policy: Literal["none", "best-effort", "restricted", "single-numa-node"] = "none"
     scope: Literal["container", "pod"] = "container"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class NumaNode:
+    """One NUMA node, as sysfs shows it."""
+
     id: int
     cpus: frozenset[int]
     memory: Mapping[str, int]
@@ -24,6 +28,8 @@ class NumaNode:
 
 
 class Block(NamedTuple):
+    """Some bytes of memory or huge pages, on some NUMA nodes."""
+
     resource: str
     size: int
     numa_nodes: tuple[int, ...]
@@ -48,6 +54,8 @@ class Pinned:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Inventory:
+    """What the kubelet can pin, and what it has pinned for each pod."""
+
     allocatable: Pinned
     """It has no CPUs under the CPU manager's policy `none`, and likewise no memory."""
     pods: Mapping[PodName, Pinned]

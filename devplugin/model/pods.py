@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 
 class PodName(NamedTuple):
+    """A pod's namespace and name, which is all that PodResources tells of it."""
+
     namespace: str
     name: str
 
@@ -25,6 +27,8 @@ Listing = Mapping[PodName, Mapping[str, Grants]]
 
 
 class Role(Enum):
+    """When a container runs, which decides who may reuse its devices."""
+
     INIT = "init"  # runs to its end first, so later containers reuse its devices
     SIDECAR = "sidecar"  # an init container that keeps running, and keeps its devices
     APP = "app"
@@ -32,6 +36,8 @@ class Role(Enum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ContainerSpec:
+    """What a pod's spec says of one container."""
+
     name: str
     role: Role = Role.APP
     wants: Mapping[str, int]
@@ -42,6 +48,8 @@ class ContainerSpec:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PodSpec:
+    """What the API server says of one pod."""
+
     name: PodName
     uid: str
     containers: tuple[ContainerSpec, ...]
@@ -71,6 +79,8 @@ Specs = Mapping[PodName, PodSpec]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Container:
+    """The container that a call is for, as far as it is known: what it wants, and holds."""
+
     wants: Mapping[str, int]
     holds: Grants = field(default_factory=dict)
     reusable: Grants = field(default_factory=dict)
@@ -88,7 +98,7 @@ class Container:
 
     @classmethod
     def of(cls, spec: PodSpec, container: ContainerSpec, held: Mapping[str, Grants]) -> Container:
-        """`held` is what each of the pod's containers has been given so far, by name."""
+        """One container of `spec`. `held` is what each has been given so far, by name."""
         others = [c for c in spec.containers if c is not container and c.name in held]
         kept = merged(held[c.name] for c in others if c.role is not Role.INIT)
         passed_on = merged(held[c.name] for c in others if c.role is Role.INIT)
@@ -110,6 +120,7 @@ class Container:
 
 
 def merged(grants: Iterable[Grants]) -> dict[str, frozenset[str]]:
+    """The union of several containers' IDs."""
     union: dict[str, frozenset[str]] = {}
     for each in grants:
         for resource, ids in each.items():
@@ -118,6 +129,7 @@ def merged(grants: Iterable[Grants]) -> dict[str, frozenset[str]]:
 
 
 def peak(spec: PodSpec) -> Mapping[str, int]:
+    """The most of each resource that the pod holds at once."""
     if len(spec.containers) == 1:
         return spec.containers[0].wants
     running: Counter[str] = Counter()

@@ -41,6 +41,8 @@ class Vitals:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Xid:
+    """One error event from NVIDIA's driver."""
+
     serial: int
     """Rises with each event in the life of this process, so that each is judged once."""
     gpu: str
@@ -49,11 +51,15 @@ class Xid:
 
 
 class Absence(StrEnum):
+    """The way in which a device that was here is not."""
+
     HIDDEN = "hidden"  # its PCI function and driver are there: it may be in a pod's namespace
     MISSING = "missing"
 
 
 class NvmlState(StrEnum):
+    """Whether NVML answers."""
+
     RUNNING = "running"
     UNAVAILABLE = "unavailable"  # no driver, or not yet
     STALLED = "stalled"  # every call hangs, so what is said of the GPUs is from before
@@ -62,6 +68,8 @@ class NvmlState(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Snapshot:
+    """The machine and its readings at one moment."""
+
     machine: Machine
     """With the absent devices, as they last were."""
     described: bool = False

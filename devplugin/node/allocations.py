@@ -25,6 +25,8 @@ from devplugin.model.pods import peak
 from devplugin.resources import AdvertisedResource, Pool
 
 _NONE: frozenset[str] = frozenset()
+_Shown = Mapping[tuple[PodName | None, str], frozenset[str]]
+"""The IDs that a PodResources list shows, by pod and resource."""
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True):
@@ -73,7 +75,7 @@ class Allocations:
 
     records: frozenset[Allocation] = frozenset()
     unlisted_since: Mapping[Allocation, float] = field(default_factory=dict)
-    """Those whose holder the last list omitted. The time is infinite if that list proved nothing."""
+    """Since when lists have omitted a record's holder; infinite if the last one proved nothing."""
     stale: frozenset[tuple[PodName, str, str]] = frozenset()
     """Pods, resources and IDs that are listed yet available: kubelets to 1.31 list dead pods."""
 
@@ -113,7 +115,7 @@ class Allocations:
         }
         return replace(self, records=records, stale=frozenset(stale))
 
-    def after_offer(
+    def after_available(
         self,
         resource: str,
         available: frozenset[str],
@@ -134,45 +136,59 @@ class Allocations:
             and not _is_known_to_run(record, listing, specs)
         }
         records = (self.records - ended) | _less(ended, resource, available)
-        if of_strangers := unavailable - self.held_ids(resource):
-            records |= {
-                Allocation(resource, of_strangers)
-            }  # such as another plugin's init container
-        stale = {
-            entry for entry in self.stale if entry[1] != resource or entry[2] not in unavailable
+        # What is neither available nor in our books is held by someone that no list shows, such as
+        # an init container that another plugin served.
+        if unrecorded := unavailable - self.held_ids(resource):
+            records |= {Allocation(resource, unrecorded)}
+        still_stale = {
+            (pod, name, each)
+            for pod, name, each in self.stale
+            if name != resource or each not in unavailable
         }
-        stale |= {(r.pod, resource, each) for r in ended if r.pod for each in r.ids & available}
-        return replace(self, records=records, stale=frozenset(stale))
+        newly_stale = {
+            (r.pod, resource, each) for r in ended if r.pod for each in r.ids & available
+        }
+        return replace(self, records=records, stale=frozenset(still_stale | newly_stale))
 
     def after_evidence(self, evidence: Evidence, absence_seconds: float) -> Self:
         """Ends the records that the evidence ends, and adds what only the kubelet's list has."""
-        listing, shown = evidence.listing, _by_pod_and_resource(evidence.listing or {})
-        now = evidence.time if _proves_absence(evidence) else math.inf
+        shown = _by_pod_and_resource(evidence.listing or {})
         records = set(self.records - evidence.earlier)
         unlisted_since: dict[Allocation, float] = {}
         for record in self.records & evidence.earlier:
             is_shown = not record.ids.isdisjoint(shown.get((record.pod, record.resource), ()))
-            since = self.unlisted_since.get(record)
-            if _has_ended(record, evidence) and not (is_shown and record.uid in evidence.gone):
+            if _has_ended(record, evidence, is_shown):
                 continue
             if is_shown:
-                record = _confirmed(record, evidence)
-            elif listing is None:
-                unlisted_since |= {} if since is None else {record: since}
-            elif self._is_omitted(record, listing, evidence.specs):
-                since = now if since is None or now == math.inf else min(since, now)
-                if evidence.time - since >= absence_seconds:
-                    continue
+                records.add(_confirmed(record, evidence))
+            elif (since := self._omitted_since(record, evidence)) is None:
+                records.add(record)
+            elif evidence.listing is None or evidence.time - since < absence_seconds:
+                records.add(record)
                 unlisted_since[record] = since
-            records.add(record)
-        if listing is None:
+        if evidence.listing is None:
             return replace(self, records=frozenset(records), unlisted_since=unlisted_since)
 
-        stale = frozenset(entry for entry in self.stale if entry[2] in shown.get(entry[:2], ()))
+        stale = frozenset(
+            (pod, resource, each)
+            for pod, resource, each in self.stale
+            if each in shown.get((pod, resource), ())
+        )
         for found in list(self._only_listed(shown, records, stale, evidence)):
             unnamed = {record for record in records if record.pod is None}
             records = (records - unnamed) | _less(unnamed, found.resource, found.ids) | {found}
         return replace(self, records=frozenset(records), unlisted_since=unlisted_since, stale=stale)
+
+    def _omitted_since(self, record: Allocation, evidence: Evidence) -> float | None:
+        """The next `unlisted_since` of a record whose IDs are not shown, or None for no entry."""
+        since = self.unlisted_since.get(record)
+        if evidence.listing is None:
+            return since
+        if not self._is_omitted(record, evidence.listing, evidence.specs):
+            return None
+        if not _proves_absence(evidence):
+            return math.inf
+        return evidence.time if since is None else min(since, evidence.time)
 
     def _is_omitted(self, record: Allocation, listing: Listing, specs: Specs) -> bool:
         """Whether a list that does not show the record's IDs lacks its holder too."""
@@ -190,7 +206,7 @@ class Allocations:
 
     def _only_listed(
         self,
-        shown: Mapping[tuple[PodName | None, str], frozenset[str]],
+        shown: _Shown,
         records: Set[Allocation],
         stale: Set[tuple[PodName, str, str]],
         evidence: Evidence,
@@ -229,10 +245,12 @@ def _proves_absence(evidence: Evidence) -> bool:
     )
 
 
-def _has_ended(record: Allocation, evidence: Evidence) -> bool:
-    """By the API server's word. A pod that is gone yet shown is a static pod, or a namesake."""
+def _has_ended(record: Allocation, evidence: Evidence, is_shown: bool) -> bool:
+    """Whether the API server says that the holder has finished, or is gone."""
+    if record.uid in evidence.gone:
+        return not is_shown  # a pod that is gone yet shown is a static pod, or a namesake
     spec = evidence.specs.get(record.pod) if record.pod else None
-    return record.uid in evidence.gone or bool(spec and spec.finished and spec.uid == record.uid)
+    return spec is not None and spec.finished and spec.uid == record.uid
 
 
 def _confirmed(record: Allocation, evidence: Evidence) -> Allocation:
@@ -253,7 +271,7 @@ def _is_known_to_run(record: Allocation, listing: Listing | None, specs: Specs) 
     return spec.name in listing and (spec.running or any(listing[spec.name].values()))
 
 
-def _by_pod_and_resource(listing: Listing) -> dict[tuple[PodName | None, str], frozenset[str]]:
+def _by_pod_and_resource(listing: Listing) -> _Shown:
     shown: dict[tuple[PodName | None, str], frozenset[str]] = {}
     for pod, containers in listing.items():
         for grants in containers.values():

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class Text(NamedTuple):
+    """A config's text, and where it was found."""
+
     source: str
     text: str
     name: str | None = None
@@ -23,6 +25,8 @@ class Text(NamedTuple):
 
 
 class Origin(Protocol):
+    """A place that a config is read from."""
+
     async def run(self) -> None:
         """Follows whatever `read` needs followed."""
 
@@ -30,7 +34,7 @@ class Origin(Protocol):
         """Gives `run` a moment to hear something. `name` was in force before this process began."""
 
     def read(self) -> Text:
-        """Raises InputError."""
+        """The text as it now stands. Raises InputError."""
 
 
 class File:
@@ -94,7 +98,10 @@ class NamedConfigs:
         return Text(f"{where}/{key}", entries[key], self._name)
 
     def _as_for_nvidia(self, name: str | None, entries: dict[str, str]) -> str:
-        """A name that we lack is no error: NVIDIA's plugin may be running beside us."""
+        """The config that NVIDIA's label picks.
+
+        A name that we lack is no error: NVIDIA's plugin may be running beside us.
+        """
         lacking = name if name and config_name(name) not in map(config_name, entries) else None
         if lacking and lacking != self._warned_of:
             log.warning(

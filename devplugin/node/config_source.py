@@ -57,7 +57,7 @@ class ConfigSource:
         self._seen: Text | str = ""
 
     async def start(self) -> None:
-        """Raises InputError if the config is bad and no earlier version of it was good."""
+        """Loads the config. Raises InputError if it is bad and no earlier version was good."""
         if self._origin is None:
             return
         saved = self._last_good.load()
@@ -78,6 +78,7 @@ class ConfigSource:
         self._asked.set()
 
     async def changes(self) -> AsyncIterator[LoadedConfig]:
+        """Yields each good new version, until cancelled."""
         while self._origin:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):

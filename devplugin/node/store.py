@@ -77,7 +77,7 @@ class AllocationStore:
         self._set(self.allocations.after_grant(allocation))
         await self._sync_briefly(write=True)
 
-    def learn_offer(
+    def learn_available(
         self,
         resource: str,
         available: frozenset[str],
@@ -86,7 +86,7 @@ class AllocationStore:
     ) -> None:
         """Takes in which IDs the kubelet offers in GetPreferredAllocation, and which it keeps."""
         self._set(
-            self.allocations.after_offer(resource, available, unavailable, listing, self.specs)
+            self.allocations.after_available(resource, available, unavailable, listing, self.specs)
         )
 
     def forget(self, records: Iterable[Allocation]) -> None:

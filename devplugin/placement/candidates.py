@@ -1,4 +1,4 @@
-"""Between the kubelet's advertised IDs and a strategy's candidates, in both directions."""
+"""Translates between the kubelet's advertised IDs and a strategy's candidates, both ways."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -12,107 +12,123 @@ from devplugin.resources import AdvertisedResource, Mode, Resources
 _NONE: frozenset[str] = frozenset()
 
 
-class Ask(NamedTuple):
-    """So many of `ids`, with `must` among them."""
+class Choice(NamedTuple):
+    """What is to be chosen of one resource: `units` of the `ids`, with `must` among them."""
 
     units: int
     ids: frozenset[str]
     must: frozenset[str]
 
 
-Asks = Mapping[str, Ask]
+Choices = Mapping[str, Choice]
 
 
-def container_asks(request: ContainerRequest, resources: Resources) -> Asks:
-    """What the kubelet has asked, and will ask, for this container. What it holds is fixed."""
-    container, asks = request.container, {}
+def container_choices(request: ContainerRequest, resources: Resources) -> Choices:
+    """What the kubelet has asked for this container, and what it is yet to ask.
+
+    This is the look-ahead: a resource whose call is still to come is planned now, from the IDs that
+    are likely free. One that the container already holds is fixed.
+    """
+    container, choices = request.container, {}
     for resource, advertised in resources.placeable.items():
         if resource == request.resource:
-            asks[resource] = Ask(request.size, request.available, request.must_include)
+            choices[resource] = Choice(request.size, request.available, request.must_include)
         elif held := container.holds.get(resource):
-            asks[resource] = Ask(len(held), held, held)
+            choices[resource] = Choice(len(held), held, held)
         elif units := container.wants.get(resource):
-            asks[resource] = foreseen(
+            choices[resource] = foreseen(
                 request, advertised, units, container.reusable.get(resource, _NONE)
             )
-        if advertised.mode is Mode.MEMORY and resource in asks:
-            asks[resource] = _leaving_room(asks[resource], advertised, request)
-    return _on_offer(asks, resources, request.barred)
+        if advertised.mode is Mode.MEMORY and resource in choices:
+            choices[resource] = _leaving_room(choices[resource], advertised, request)
+    return _still_advertised(choices, resources, request.barred)
 
 
-def _leaving_room(ask: Ask, advertised: AdvertisedResource, request: ContainerRequest) -> Ask:
+def _leaving_room(
+    choice: Choice, advertised: AdvertisedResource, request: ContainerRequest
+) -> Choice:
     """Confines a container's GPU memory to the GPUs that leave room for the rest of its pod."""
     spec, own = request.container.pod_spec, request.container.spec
-    if ask.must or not spec or not own or len(spec.containers) < 2:
-        return ask
+    if choice.must or not spec or not own or len(spec.containers) < 2:
+        return choice
     containers = spec.containers[spec.containers.index(own) :]
     # A topology hint confines this container. The later ones may get hints of their own.
-    for reach in dict.fromkeys([ask.ids, ask.ids | request.free.get(advertised.resource, _NONE)]):
+    for reach in dict.fromkeys(
+        [choice.ids, choice.ids | request.free.get(advertised.resource, _NONE)]
+    ):
         gpu_of = {i: advertised.entries[i].candidate_id for i in reach if i in advertised.entries}
         gpus = viable(Counter(gpu_of.values()), containers, advertised.resource)
-        if ids := frozenset(i for i in ask.ids if gpu_of.get(i) in gpus):
-            return ask._replace(ids=ids)
-    return ask
+        if ids := frozenset(i for i in choice.ids if gpu_of.get(i) in gpus):
+            return choice._replace(ids=ids)
+    return choice
 
 
-def pod_asks(request: ContainerRequest, resources: Resources, own_asks: Asks) -> Asks:
-    """The same for all of the pod's containers together."""
+def pod_choices(request: ContainerRequest, resources: Resources, own_choices: Choices) -> Choices:
+    """Like `container_choices`, for all of the pod's containers together."""
     container = request.container
-    asks: dict[str, Ask] = {}
+    choices: dict[str, Choice] = {}
     for resource, advertised in resources.placeable.items():
         if advertised.mode in (Mode.MEMORY, Mode.PACKED):  # their containers may well share a GPU
-            asks |= {resource: own_asks[resource]} if resource in own_asks else {}
+            choices |= {resource: own_choices[resource]} if resource in own_choices else {}
         elif units := container.pod_wants.get(resource):
             held = _NONE.union(
                 *(g.get(resource, ()) for g in (container.reusable, container.siblings))
             )
-            own = own_asks.get(resource, Ask(0, _NONE, _NONE))
+            own = own_choices.get(resource, Choice(0, _NONE, _NONE))
             must = held | own.must
             if resource == request.resource:
                 ids = own.ids
             else:
                 ids = own.ids | foreseen(request, advertised, units, must).ids
-            asks[resource] = Ask(max(units, len(must)), ids | must, must)
-    return _on_offer(asks, resources, request.barred)
+            choices[resource] = Choice(max(units, len(must)), ids | must, must)
+    return _still_advertised(choices, resources, request.barred)
 
 
-def narrowed(asks: Asks, plan: Mapping[str, Iterable[str]]) -> Asks:
-    """Each ask confined to the plan's IDs, where those are enough."""
+def narrowed(choices: Choices, plan: Mapping[str, Iterable[str]]) -> Choices:
+    """Confines each choice to the plan's IDs, where those are enough."""
     within = {}
-    for resource, ask in asks.items():
-        ids = ask.ids.intersection(plan.get(resource, ()))
-        within[resource] = ask._replace(ids=ids | ask.must) if len(ids) >= ask.units else ask
+    for resource, choice in choices.items():
+        ids = choice.ids.intersection(plan.get(resource, ()))
+        within[resource] = (
+            choice._replace(ids=ids | choice.must) if len(ids) >= choice.units else choice
+        )
     return within
 
 
 def foreseen(
     request: ContainerRequest, advertised: AdvertisedResource, units: int, reused: frozenset[str]
-) -> Ask:
-    """As the kubelet chooses: reused devices first, then those on the hinted NUMA nodes."""
+) -> Choice:
+    """The choice that the kubelet will put to us for a resource that it has yet to ask about.
+
+    It takes an init container's devices first, and then those on the hinted NUMA nodes.
+    """
     if len(reused) >= units:
-        return Ask(units, reused, _NONE)
+        return Choice(units, reused, _NONE)
     free = aligned = request.free.get(advertised.resource, _NONE) | reused
     if hint := request.numa_hint:
         aligned = reused | {i for i in free - reused if advertised.entries[i].numa_node in hint}
-    return Ask(units, aligned, reused) if len(aligned) >= units else Ask(units, free, aligned)
+    return Choice(units, aligned, reused) if len(aligned) >= units else Choice(units, free, aligned)
 
 
-def _on_offer(asks: Asks, resources: Resources, barred: str | None) -> Asks:
-    """Without IDs that are no longer offered, and for no more than there is."""
+def _still_advertised(choices: Choices, resources: Resources, barred: str | None) -> Choices:
+    """The choices without IDs that we have withdrawn, and for no more units than are left."""
     known = {}
-    for resource, (units, ids, must) in asks.items():
+    for resource, (units, ids, must) in choices.items():
         entries = resources.placeable[resource].entries
         gone = ids.difference(entries)
         if barred:
             rest = must | {i for i in ids - gone if entries[i].device.id != barred}
             ids, gone = (rest, gone & must) if len(rest) >= units else (ids, gone)
         if (units := min(units - len(must & gone), len(ids) - len(gone))) > 0:
-            known[resource] = Ask(units, ids - gone, must - gone)
+            known[resource] = Choice(units, ids - gone, must - gone)
     return known
 
 
-def to_request(asks: Asks, resources: Resources, free: Grants, siblings: Grants) -> Request:
-    demands = (_demand(ask, resources.placeable[resource]) for resource, ask in asks.items())
+def to_request(choices: Choices, resources: Resources, free: Grants, siblings: Grants) -> Request:
+    """The public `Request` that a strategy sees."""
+    demands = (
+        _demand(choice, resources.placeable[resource]) for resource, choice in choices.items()
+    )
     busy = {
         entry.device.id
         for resource, advertised in resources.placeable.items()
@@ -127,9 +143,9 @@ def to_request(asks: Asks, resources: Resources, free: Grants, siblings: Grants)
     )
 
 
-def _demand(ask: Ask, advertised: AdvertisedResource) -> Demand:
-    free = Counter([advertised.entries[i].candidate_id for i in ask.ids])
-    must = Counter([advertised.entries[i].candidate_id for i in ask.must])
+def _demand(choice: Choice, advertised: AdvertisedResource) -> Demand:
+    free = Counter([advertised.entries[i].candidate_id for i in choice.ids])
+    must = Counter([advertised.entries[i].candidate_id for i in choice.must])
     candidates = [
         whole
         if free[name] == whole.total and name not in must
@@ -145,23 +161,26 @@ def _demand(ask: Ask, advertised: AdvertisedResource) -> Demand:
     ]
     return Demand(
         resource=advertised.resource,
-        units=ask.units,
+        units=choice.units,
         candidates=tuple(candidates),
         undivided=advertised.mode is Mode.MEMORY,
     )
 
 
-def to_ids(placement: Placement, asks: Asks, resources: Resources) -> dict[str, tuple[str, ...]]:
+def to_ids(
+    placement: Placement, choices: Choices, resources: Resources
+) -> dict[str, tuple[str, ...]]:
+    """Turns a strategy's units of candidates back into advertised IDs, in PCI order."""
     plan = {}
-    for resource, ask in asks.items():
+    for resource, choice in choices.items():
         entries, left = resources.placeable[resource].entries, dict(placement.grants[resource])
-        for forced in ask.must:
+        for forced in choice.must:
             left[entries[forced].candidate_id] -= 1
         chosen = []
         for entry in entries.values():
-            if entry.id in ask.must:
+            if entry.id in choice.must:
                 chosen.append(entry.id)
-            elif entry.id in ask.ids and left.get(entry.candidate_id):
+            elif entry.id in choice.ids and left.get(entry.candidate_id):
                 left[entry.candidate_id] -= 1
                 chosen.append(entry.id)
         plan[resource] = tuple(chosen)

@@ -18,13 +18,14 @@ Ids = Mapping[str, Iterable[str]]
 
 
 def fixed_demands(resources: Resources, container: Container) -> tuple[Demand, ...]:
+    """Demands that are already settled, so that a plan puts the other devices near them."""
     pools = {r: pool.usable for r, pool in resources.pools.items() if r in container.wants}
     fixed: dict[str, Sequence[Device]] = {**others_gpus(resources, container.holds), **pools}
     return tuple(_fixed(resource, devices) for resource, devices in fixed.items() if devices)
 
 
 def others_gpus(resources: Resources, holds: Ids) -> dict[str, list[Device]]:
-    """By resource."""
+    """The GPUs that other plugins have granted to the container, by resource."""
     machine = resources.machine
     held = {
         resource: {machine.owners.get(candidate_of(i)) for i in ids}
@@ -38,7 +39,10 @@ def others_gpus(resources: Resources, holds: Ids) -> dict[str, list[Device]]:
 
 
 def companions(resources: Resources, container: Container, holds: Ids) -> dict[str, Sequence[Nic]]:
-    """The NICs that come with `holds`, by resource. Without a spec, more rather than fewer."""
+    """The NICs that come along with `holds`, by resource.
+
+    Without the pod's spec its GPUs may not all be known, so a pool then gives all its NICs.
+    """
     if not resources.pools and not resources.accompanying:
         return {}
     machine, ours = resources.machine, resources.devices(holds)
@@ -69,7 +73,7 @@ def _fixed(resource: str, devices: Sequence[Device]) -> Demand:
 
 
 def _near(machine: Machine, gpus: Sequence[Device], nics: Sequence[Nic]) -> list[Nic]:
-    """For each GPU, those on its switch; failing that, its nearest."""
+    """The NICs on each GPU's PCIe switch, or else those nearest to that GPU."""
     reach = {
         gpu.id: max(Distance.PXB, min(machine.distance(gpu.id, nic.id) for nic in nics))
         for gpu in gpus
@@ -79,6 +83,7 @@ def _near(machine: Machine, gpus: Sequence[Device], nics: Sequence[Nic]) -> list
 
 
 def _accompanying(resources: Resources, gpus: Sequence[Device]) -> list[Nic]:
+    """The NICs that accompany these GPUs: their share of the node's, and at least one a switch."""
     machine = resources.machine
     nics = [nic for nic in resources.accompanying if is_healthy(nic, resources.conditions)]
     if not nics:

@@ -9,10 +9,10 @@ from devplugin.model import Grants, NoFit, Request, Role
 from devplugin.model.errors import unknown
 from devplugin.model.quality import Quality
 from devplugin.placement.candidates import (
-    Asks,
-    container_asks,
+    Choices,
+    container_choices,
     narrowed,
-    pod_asks,
+    pod_choices,
     to_ids,
     to_request,
 )
@@ -34,7 +34,9 @@ _SHARING = {
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Stages:
+    """The strategies that apply to one request."""
+
     binding: Strategy
     preparing: Mapping[str, tuple[Strategy, ...]]
     """By resource, those whose filters and sorters apply."""
@@ -46,17 +48,20 @@ def decide(
     strategies: Strategies,
     instead: Fallback | None = None,
 ) -> Decision:
-    """Never raises. With `instead`, the chosen strategy is passed over for that reason."""
+    """Places a container, falling back to plain `topology` and then to any valid set.
+
+    It never raises. With `instead`, the chosen strategy is passed over for that reason.
+    """
     fallbacks = list(request.fallbacks)
     asked_for = request.container.pod_spec.strategy if request.container.pod_spec else None
     if asked_for is not None and asked_for not in strategies:
         message = unknown("strategy", asked_for[:63], strategies)
         fallbacks.append(Fallback(Cause.UNKNOWN_STRATEGY, message))
     if instead is None:
-        choice = _choose(request, resources, strategies)
-        name = choice.binding.name
+        stages = _stages_for(request, resources, strategies)
+        name = stages.binding.name
         try:
-            outcome = _plan(request, resources, choice)
+            outcome = _plan(request, resources, stages)
             if isinstance(outcome, Decision):
                 fallbacks += (
                     Fallback(Cause.NO_FIT, f"{step.stage} would leave too few of {step.resource}")
@@ -69,7 +74,7 @@ def decide(
             instead = Fallback(Cause.STRATEGY_FAILED, f"{name}: {error!r}")
     fallbacks.append(instead)
     try:
-        bare = _Choice(strategies["topology"], dict.fromkeys(resources.placeable, ()))
+        bare = _Stages(strategies["topology"], dict.fromkeys(resources.placeable, ()))
         outcome = _plan(request, resources, bare)
         if isinstance(outcome, Decision):
             return replace(outcome, fallbacks=tuple(fallbacks))
@@ -82,11 +87,11 @@ def decide(
 def third_party_strategies(
     request: ContainerRequest, resources: Resources, strategies: Strategies
 ) -> frozenset[str]:
-    """The names of those whose stages from other packages `decide` would run."""
-    choice = _choose(request, resources, strategies)
+    """The names of the strategies with third-party stages that `decide` would run."""
+    stages = _stages_for(request, resources, strategies)
     return frozenset(
         strategy.name
-        for resource, chosen in choice.preparing.items()
+        for resource, chosen in stages.preparing.items()
         if resource in request.container.pod_wants or resource == request.resource
         for strategy in chosen
         if strategy.third_party
@@ -98,8 +103,11 @@ def warm_up(resources: Resources) -> None:
     Topology().bind(Request(machine=resources.machine, demands=()))
 
 
-def _choose(request: ContainerRequest, resources: Resources, strategies: Strategies) -> _Choice:
-    """A pod's annotation picks the binder and adds stages; it cannot lift the operator's."""
+def _stages_for(request: ContainerRequest, resources: Resources, strategies: Strategies) -> _Stages:
+    """Picks the strategies: the resources' own, and the one that the pod's annotation names.
+
+    The annotation picks the binder and adds stages. It cannot lift the operator's.
+    """
     container = request.container
     own = {
         resource: strategies[advertised.strategy]
@@ -111,26 +119,26 @@ def _choose(request: ContainerRequest, resources: Resources, strategies: Strateg
         else None
     ):
         both = {r: (s,) if s is annotated else (annotated, s) for r, s in own.items()}
-        return _Choice(annotated, both)
+        return _Stages(annotated, both)
     wanted = (s for r, s in own.items() if r in container.pod_wants or r == request.resource)
-    return _Choice(next(wanted, strategies["topology"]), {r: (s,) for r, s in own.items()})
+    return _Stages(next(wanted, strategies["topology"]), {r: (s,) for r, s in own.items()})
 
 
-def _plan(request: ContainerRequest, resources: Resources, choice: _Choice) -> Decision | NoFit:
+def _plan(request: ContainerRequest, resources: Resources, stages: _Stages) -> Decision | NoFit:
     """Plans the whole pod, and then this container within the pod's set."""
-    place = partial(_place, request, resources, choice)
-    container, asks = request.container, container_asks(request, resources)
+    place = partial(_place, request, resources, stages)
+    container, choices = request.container, container_choices(request, resources)
     single = (
         container.pod_wants == container.wants and not container.siblings and not container.reusable
     )
-    if single or (whole := pod_asks(request, resources, asks)) == asks:
-        return place(asks, request.free, container.siblings)
+    if single or (whole := pod_choices(request, resources, choices)) == choices:
+        return place(choices, request.free, container.siblings)
     pod = place(whole, request.free, {})
     if isinstance(pod, NoFit):
-        return place(asks, request.free, container.siblings)
+        return place(choices, request.free, container.siblings)
     # The leftovers that matter now are the other containers' share.
     share = {r: request.free[r].intersection(ids) for r, ids in pod.plan.items() if r in whole}
-    within = place(narrowed(asks, pod.plan), share, container.siblings)
+    within = place(narrowed(choices, pod.plan), share, container.siblings)
     if isinstance(within, NoFit):
         return within
     within = replace(within, optimal=within.optimal and pod.optimal, steps=pod.steps)
@@ -138,7 +146,7 @@ def _plan(request: ContainerRequest, resources: Resources, choice: _Choice) -> D
         return within
     # The pod's set counts pairs that span containers, which neither can use. So being near its
     # siblings must not cost a container its own NVLink, near NICs or NUMA locality.
-    alone = place(asks, request.free, container.siblings)
+    alone = place(choices, request.free, container.siblings)
     if isinstance(alone, Decision) and _locality(alone, resources) > _locality(within, resources):
         return alone
     return within
@@ -152,33 +160,34 @@ def _locality(decision: Decision, resources: Resources) -> tuple[float, ...]:
 def _place(
     request: ContainerRequest,
     resources: Resources,
-    choice: _Choice,
-    asks: Asks,
+    stages: _Stages,
+    choices: Choices,
     free: Grants,
     siblings: Grants,
 ) -> Decision | NoFit:
+    """Runs the filters, the sorters and the binder once, for these choices."""
     preparing = {
-        r: choice.preparing[r] + _SHARING.get(resources.placeable[r].mode, ()) for r in asks
+        r: stages.preparing[r] + _SHARING.get(resources.placeable[r].mode, ()) for r in choices
     }
-    prepared, steps = prepare(to_request(asks, resources, free, siblings), preparing)
+    prepared, steps = prepare(to_request(choices, resources, free, siblings), preparing)
     if fixed := fixed_demands(resources, request.container):
         prepared = replace(prepared, demands=prepared.demands + fixed)
-    placement = bind(prepared, choice.binding.binder.stage)
+    placement = bind(prepared, stages.binding.binder.stage)
     if isinstance(placement, NoFit):
         return placement
-    plan = to_ids(placement, asks, resources)
+    plan = to_ids(placement, choices, resources)
     if len(answer := plan.get(request.resource, ())) < request.size:
         plan[request.resource] = _completed(request, answer)
     return Decision(
         request=request,
         plan=plan,
-        strategy=choice.binding.name,
+        strategy=stages.binding.name,
         optimal=placement.optimal is True,
         steps=steps,
     )
 
 
 def _completed(request: ContainerRequest, chosen: tuple[str, ...]) -> tuple[str, ...]:
-    """A valid answer, even from IDs that we have stopped offering since the kubelet last heard."""
+    """Fills `chosen` up to a valid answer, even with IDs that we have withdrawn."""
     in_order = [*sorted(request.must_include), *chosen, *sorted(request.available)]
     return tuple(dict.fromkeys(in_order))[: request.size]

@@ -13,6 +13,8 @@ from devplugin.strategy.pipeline import Step
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerUp:
+    """The second best placement, and what it lost on."""
+
     devices: Mapping[str, Sequence[str]]
     quality: Quality
     lost_on: str
@@ -20,7 +22,11 @@ class RunnerUp:
 
 
 def rivals(outcome: Outcome) -> Iterator[Decision]:
-    """Each costs one search, so a caller that must stay responsive can pause between them."""
+    """Yields the plan that results from barring each of the winner's devices in turn.
+
+    Any other set lacks one of those, so the runner-up is the best of these plans. Each costs one
+    search, and a caller that must stay responsive can pause between them.
+    """
     for decision in outcome.decisions[:1]:
         for device in sorted(outcome.resources.devices(decision.plan)):
             request = replace(decision.request, barred=device)
@@ -58,6 +64,8 @@ def runner_up(outcome: Outcome, among: Iterable[Decision]) -> RunnerUp | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
+    """One container's placement, as `explain` and `status` print it."""
+
     version: int = 1
     time: float | None
     """Unix time."""

@@ -60,7 +60,7 @@ def forecast(
 def _first_request(
     resource: str, container: Container, resources: Resources, free: Grants, hint: NumaHint
 ) -> ContainerRequest:
-    """The first call's plan is the container's, for its later calls complete that same plan."""
+    """The container's first GetPreferredAllocation. Its later calls complete the same plan."""
     size, reused = container.wants[resource], container.reusable.get(resource, _NONE)
     request = ContainerRequest(
         resource=resource,
@@ -70,8 +70,8 @@ def _first_request(
         free=free,
         numa_hint=hint,
     )
-    ask = foreseen(request, resources.placeable[resource], size, reused)
-    return replace(request, available=ask.ids, must_include=ask.must)
+    choice = foreseen(request, resources.placeable[resource], size, reused)
+    return replace(request, available=choice.ids, must_include=choice.must)
 
 
 def _numa_hint(

@@ -38,6 +38,8 @@ _MAY_REPEAT = {
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Outcome:
+    """A container's devices once all its calls are over, and the decisions that led there."""
+
     container: Container
     holds: Grants
     decisions: tuple[Decision, ...]
@@ -83,7 +85,10 @@ def shortfall(quality: Quality, better: Quality) -> list[str]:
 
 
 class Assessor:
-    """Makes outcomes under one set of offers. Pods repeat their sizes, so it remembers a few."""
+    """Makes outcomes for one set of resources.
+
+    Each needs the placement on an idle node. Pods repeat their sizes, so those are cached.
+    """
 
     _MOST_REMEMBERED = 256
 
@@ -132,6 +137,8 @@ class Assessor:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
+    """A running container's devices beside what we would have chosen. Public, as JSON."""
+
     pod: str
     container: str
     devices: Mapping[str, Sequence[str]]

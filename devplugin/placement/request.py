@@ -27,19 +27,23 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Fallback:
+    """One thing that went missing or wrong on the way to an answer."""
+
     cause: Cause
     detail: str
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ContainerRequest:
+    """One GetPreferredAllocation, with all that is known of its container and the free IDs."""
+
     resource: str
     size: int
     available: frozenset[str]
     must_include: frozenset[str] = frozenset()
     container: Container
     free: Grants
-    """Healthy and unheld, for every resource."""
+    """The IDs that are likely free, for every resource."""
     numa_hint: NumaHint = None
     fallbacks: tuple[Fallback, ...] = ()
     """What went missing on the way here."""
@@ -49,6 +53,8 @@ class ContainerRequest:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Decision:
+    """A plan for all of a container's resources, of which the request asked for one."""
+
     request: ContainerRequest
     plan: Mapping[str, tuple[str, ...]]
     """The container's advertised IDs by resource, in PCI order."""

@@ -44,7 +44,7 @@ class ReportPart:
         return Plan(Write("PATCH", NODES, patch), refusal or warning)
 
     async def _follow_pods(self) -> None:
-        """A pod's end is news now, not at the next poll."""
+        """Reconciles the allocations as soon as a pod ends, and not at the next poll."""
         specs, before = self._pods.specs.values(), self._uids
         self._uids = {s.name: s.uid for s in specs if s.wants_devices and not s.finished}
         if not before.items() <= self._uids.items():

@@ -28,7 +28,7 @@ Labels = dict[str, str | None]
 
 
 def describe(snapshot: Snapshot, resources: Resources, gpus_on_bus: bool = False) -> Labels:
-    """The labels, with None for one that cannot be judged now. `resources` must be the healthy ones."""
+    """The labels for these healthy resources, with None for one that cannot be judged now."""
     machine = resources.machine
     offered = (
         device for advertised in resources.advertised.values() for device in advertised.members

@@ -53,7 +53,7 @@ class Plan(NamedTuple):
 
 
 class Unseen(Exception):
-    """What is there now is not known. The watch has logged why, or has yet to try."""
+    """The object has not been listed. The watch has logged why, or has yet to try."""
 
 
 class NoNode(Exception):
@@ -113,7 +113,7 @@ class Publisher:
             await asyncio.sleep(pause)
 
     async def _step(self) -> float:
-        """Returns how long to pause."""
+        """Makes at most one write, and returns how long to pause."""
         await self._idle_gate.wait(self._timeouts.quiet_seconds)
         calls = self._idle_gate.calls
         write, warning = await self._part.plan()

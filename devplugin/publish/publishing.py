@@ -90,7 +90,10 @@ class Publishing:
                 await asyncio.gather(*(each.run(is_newest) for each in self._publishers))
 
     async def _until_known(self) -> None:
-        """Or each restart would publish an empty machine, and then holders without their UIDs."""
+        """Waits for the hardware and the pods.
+
+        Or each restart would publish an empty machine, and then holders without their UIDs.
+        """
         deadline = time.monotonic() + _PODS_SECONDS
         while True:
             has_pods = self._pods.watching or time.monotonic() > deadline

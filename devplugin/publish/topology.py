@@ -43,7 +43,10 @@ class ZoneSource:
         self._made: dict[str, Any] | str | None = None
 
     async def content(self) -> dict[str, Any] | None:
-        """None while the kubelet may yet answer. Raises InputError if it cannot be whole."""
+        """The object's zones and attributes, or None while the kubelet may yet answer.
+
+        Raises InputError if they cannot be whole.
+        """
         specs = self._store.specs.values()
         pods = {(spec.uid, spec.awaiting_admission, spec.finished) for spec in specs}
         news = pods, self._idle_gate.calls, self._node.state.resources

@@ -30,7 +30,7 @@ def topology(
     specs: Specs,
     manager: TopologyManager,
 ) -> dict[str, Any]:
-    """Raises InputError if the object would not be whole."""
+    """The object's content. Raises InputError if it would not be whole."""
     if [node.id for node in nodes] != list(range(len(nodes))) or len(nodes) > _MAX_NUMA_NODES:
         # The scheduler indexes an array of zones by their IDs, and panics at a gap.
         raise InputError(f"the NUMA nodes have gaps in their IDs, or are over {_MAX_NUMA_NODES}")
@@ -73,7 +73,10 @@ def _zone(node: NumaNode, by_resource: Mapping[str, _ByNode]) -> dict[str, Any]:
 
 
 def _unpinned(capacities: Sequence[int]) -> _ByNode:
-    """A pod on any node may use the whole machine's. Less would turn away pods that fit."""
+    """The amounts of a resource that the kubelet does not pin: the whole machine's, in each zone.
+
+    Less would turn away pods that fit.
+    """
     total = sum(capacities)
     return [_Amounts(total, total, total)] * len(capacities)
 
@@ -108,7 +111,9 @@ def _memory(
 
 
 def _less(sizes: Counter[tuple[str, int]], blocks: Iterable[Block]) -> Counter[tuple[str, int]]:
-    """A block that spans nodes fills them in the order of their IDs, as the kubelet does."""
+    """What the blocks leave of `sizes`. One that spans nodes fills them in order, as the kubelet
+    does.
+    """
     left = sizes.copy()
     for resource, size, nodes in sorted(blocks, key=lambda block: (len(block.numa_nodes), block)):
         for node in sorted(nodes):
@@ -125,7 +130,10 @@ def _devices(
     resources: Resources,
     allocated: Iterable[tuple[str, str]],
 ) -> dict[str, _ByNode]:
-    """Ours come from our offers, as the kubelet's lack the unhealthy, and all while we restart."""
+    """The amounts of each device resource.
+
+    Ours are not taken from the kubelet, which omits unhealthy devices, and all while we restart.
+    """
     healthy = {
         unit: True for unit in allocatable.units if unit.resource not in resources.advertised
     }
@@ -150,7 +158,7 @@ def _check_exists(node: int, count: int, resource: str) -> None:
 
 
 def fingerprint(pods: Iterable[PodName]) -> str:
-    """The digest by which a NUMA-aware scheduler tells whether an object counts the pods it knows."""
+    """The digest by which a NUMA-aware scheduler tells whether an object counts the same pods."""
     from xxhash import xxh64_hexdigest, xxh64_intdigest  # most nodes never need it
 
     hashes = (xxh64_intdigest(p.name.encode(), xxh64_intdigest(p.namespace.encode())) for p in pods)
@@ -158,7 +166,7 @@ def fingerprint(pods: Iterable[PodName]) -> str:
 
 
 def counted_pods(listed: Set[PodName], specs: Specs) -> set[PodName]:
-    """The scheduler hashes the node's pods in the API server that are past Pending.
+    """The pods to hash. The scheduler takes those in the API server that are past Pending.
 
     That includes finished ones, which a newer kubelet does not list. Any other counts only once
     it is listed, for only then is what it holds subtracted.

@@ -38,7 +38,10 @@ def build_resources(
     gpus_on_bus: bool = False,
     held: Collection[str] = (),
 ) -> Resources:
-    """`held` has the IDs of PFs and VFs that must not give way to the other side of their link."""
+    """The resources that this config makes of this machine, with these conditions.
+
+    `held` has the IDs of PFs and VFs that must not give way to the other side of their link.
+    """
     machine, warnings = with_levels(snapshot.machine, config.affinity_levels)
     gpus = gpu_resources(machine.gpus, config, conditions)
     missing = {device for device, how in snapshot.absent.items() if how is Absence.MISSING}
@@ -64,7 +67,10 @@ def build_resources(
 
 
 def with_levels(machine: Machine, wanted: Iterable[str | Level]) -> tuple[Machine, list[str]]:
-    """One config serves many nodes, so a device that this one lacks is only a warning."""
+    """The machine with the config's affinity levels, and warnings.
+
+    One config serves many nodes, so a device that this one lacks is only a warning.
+    """
     derived = {level.name: level for level in machine.derived_levels()}
     levels, warnings = [], []
     for level in wanted:

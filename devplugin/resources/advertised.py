@@ -1,4 +1,4 @@
-"""What is on offer. Every kind of sharing is some IDs, each a unit of one candidate."""
+"""The advertised resources, as values. Every kind of sharing is IDs that are units of a device."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -14,6 +14,8 @@ ACCOMPANYING = "accompanying"
 
 
 class Mode(StrEnum):
+    """How a resource's devices are shared."""
+
     EXCLUSIVE = "exclusive"
     SHARED = "shared"  # the least used device first
     PACKED = "packed"  # shared, the most used first
@@ -23,7 +25,7 @@ class Mode(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class AdvertisedId:
-    """One advertised ID."""
+    """One ID in a resource's device list."""
 
     id: str
     healthy: bool
@@ -32,7 +34,7 @@ class AdvertisedId:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class AdvertisedDevice(AdvertisedId):
-    """One that stands for a unit of a candidate."""
+    """An ID that stands for a unit of a candidate: a GPU, a MIG instance or a NIC."""
 
     candidate_id: str
     device: Device
@@ -47,6 +49,8 @@ class AdvertisedDevice(AdvertisedId):
 
 @dataclass(frozen=True, kw_only=True)
 class AdvertisedResource:
+    """A resource whose IDs name devices, so that it matters which a container gets."""
+
     resource: str
     strategy: str
     entries: Mapping[str, AdvertisedDevice]
@@ -58,14 +62,14 @@ class AdvertisedResource:
 
     @cached_property
     def candidates(self) -> Mapping[str, Candidate]:
-        """By candidate ID, as they are when nothing is held."""
+        """The candidates by their IDs, as they are when nothing is held."""
         units = Counter(entry.candidate_id for entry in self.entries.values())
         devices = {entry.candidate_id: entry.device for entry in self.entries.values()}
         return {c: Candidate(id=c, device=devices[c], free=n, total=n) for c, n in units.items()}
 
     @cached_property
     def names(self) -> Mapping[str, str]:
-        """By candidate ID."""
+        """The candidates' names by their IDs."""
         return {entry.candidate_id: entry.name for entry in self.entries.values()}
 
     @cached_property
@@ -85,7 +89,7 @@ class AdvertisedResource:
         return frozenset(self.entries[each].numa_node for each in ids if each in self.entries)
 
     def refusal(self, ids: Collection[str]) -> str | None:
-        """Why one container cannot have these."""
+        """Why one container cannot have these IDs, if it cannot."""
         if self.one_only and len(ids) > 1:
             return f"{self.resource} is shared: a container may ask for only 1, not {len(ids)}"
         if self.mode is Mode.MEMORY:
@@ -101,7 +105,7 @@ class AdvertisedResource:
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """IDs that name no device, so there is nothing to choose: any of them brings `usable`."""
+    """A resource whose IDs name no device. Any of them brings all the `usable` NICs."""
 
     resource: str
     entries: Mapping[str, AdvertisedId]
@@ -117,10 +121,12 @@ class Pool:
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
+    """All that the node advertises, and why it leaves out the rest."""
+
     machine: Machine
     """With the config's affinity levels."""
     placeable: Mapping[str, AdvertisedResource]
-    """The GPUs' first. A resource with no devices is left out."""
+    """All but the pools, by name, with the GPUs' first. One with no devices is left out."""
     pools: Mapping[str, Pool]
     pool_selections: Mapping[str, frozenset[str]]
     """The NICs that each pool would have if none were exclusive."""

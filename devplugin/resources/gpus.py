@@ -15,6 +15,8 @@ _Piece = tuple[str, Gpu, MigInstance | None]
 
 @dataclass
 class GpuResources:
+    """The GPUs' part of `Resources`."""
+
     resources: dict[str, AdvertisedResource] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

@@ -22,6 +22,8 @@ _PASSING = "link_down", "port_down"
 
 @dataclass
 class NicResources:
+    """The NICs' part of `Resources`."""
+
     resources: dict[str, AdvertisedResource] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
     selections: dict[str, frozenset[str]] = field(default_factory=dict)
@@ -38,7 +40,10 @@ def nic_resources(
     missing: Collection[str],
     held: Collection[str],
 ) -> NicResources:
-    """`missing` has the IDs of devices that have gone, such as VFs that were removed."""
+    """Deals the selected NICs out to the pools, the exclusive ones first.
+
+    `missing` has the IDs of devices that have gone, such as VFs that were removed.
+    """
     settings, made = config.nics, NicResources()
     if not settings.enabled:
         return NicResources(left_out={nic.id: "nics.enabled is false" for nic in machine.nics})
@@ -79,7 +84,7 @@ def nic_resources(
         if pool.mode == "pool":
             made.pools[pool.resource] = _pool(pool, nics, conditions)
         else:
-            made.resources[pool.resource] = _offer(pool, nics, conditions, config.strategy)
+            made.resources[pool.resource] = _resource(pool, nics, conditions, config.strategy)
     if settings.accompany.enabled:
         refused, warnings = select(
             machine, selected, settings.accompany, "nics.accompany", gpus_on_bus
@@ -91,7 +96,7 @@ def nic_resources(
     return made
 
 
-def _offer(
+def _resource(
     pool: NicPool, nics: Sequence[Nic], conditions: Mapping[str, Condition], strategy: str
 ) -> AdvertisedResource:
     return AdvertisedResource(

@@ -52,7 +52,7 @@ def select(
 
 
 def matches(selector: Selector, nic: Nic) -> bool:
-    """What is unknown about a NIC matches nothing."""
+    """Whether the selector matches the NIC. What is unknown about a NIC matches nothing."""
     rate = max((port.rate_gbps for port in nic.ports), default=0)
     return (
         any_match(selector.name, [nic.name])
@@ -97,7 +97,7 @@ def one_side_of_each_link(
 
 
 def any_match(patterns: Sequence[str], values: Iterable[str | None]) -> bool:
-    """True, too, if there are no patterns."""
+    """Whether any pattern matches any value, in any letter case. With no patterns, it is true."""
     return not patterns or any(
         fnmatchcase(value.lower(), pattern.lower())
         for value in values

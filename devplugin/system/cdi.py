@@ -26,12 +26,14 @@ class _Spec(msgspec.Struct):
 
 
 class CdiSpecs:
+    """The spec files in the runtime's CDI folders."""
+
     def __init__(self, folders: Iterable[Path]) -> None:
         self._folders = tuple(folders)
         self._read: dict[tuple[Path, int, int, int], frozenset[str]] = {}
 
     def names(self) -> frozenset[str]:
-        """Each as `vendor/class=device`. A file is parsed again only when it has changed."""
+        """The devices, each as `vendor/class=device`. Only a changed file is parsed again."""
         read = {}
         for folder in self._folders:
             files = (path for kind in ("json", "yaml") for path in sorted(folder.glob(f"*.{kind}")))
@@ -60,7 +62,7 @@ def _names(path: Path) -> frozenset[str]:
 
 
 def _yaml(text: str) -> object:
-    """With every scalar as text, or the MIG device `0:1` would be a number in base 60."""
+    """Parses with every scalar as text, or the MIG device `0:1` would be a number in base 60."""
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     if nests_deeper(text, loader, _MAX_DEPTH):
         raise ValueError(f"nested deeper than the limit of {_MAX_DEPTH} levels")

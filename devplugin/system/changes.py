@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class Changes:
-    """Whoever changes something calls `notify`, and every waiter tests its condition again."""
+    """A condition variable: after each `notify`, every waiter tests its condition again."""
 
     def __init__(self) -> None:
         self._next = asyncio.Event()

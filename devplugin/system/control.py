@@ -24,7 +24,7 @@ _MAX_REQUEST_BYTES = 4096
 
 @contextlib.contextmanager
 def _short_path(folder: Path) -> Iterator[Path]:
-    """A socket's path may have only 107 bytes."""
+    """A path to `folder` that leaves room for a socket's name, in the 107 bytes allowed."""
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield Path(f"/proc/self/fd/{descriptor}")
@@ -33,6 +33,7 @@ def _short_path(folder: Path) -> Iterator[Path]:
 
 
 def ask(state_dir: Path, request: bytes) -> bytes:
+    """Sends one request, and returns the answer. Raises InputError."""
     try:
         with _short_path(state_dir) as folder, socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_ANSWER_SECONDS)
@@ -47,7 +48,7 @@ def ask(state_dir: Path, request: bytes) -> bytes:
 
 
 async def serve(state_dir: Path, answer: Callable[[bytes], Awaitable[bytes]]) -> None:
-    """Until cancelled. The newest instance takes the socket, and another if that one dies."""
+    """Answers until cancelled. The newest instance has the socket; if it dies, another does."""
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):

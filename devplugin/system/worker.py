@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 class Worker:
-    """Not an executor, whose threads are joined at exit: a stuck one would block our shutdown."""
+    """A thread that runs jobs in order, as a context manager.
+
+    An executor will not do: its threads are joined at exit, so a stuck one blocks our shutdown.
+    """
 
     def __init__(self, name: str) -> None:
         self._jobs = SimpleQueue[Callable[[], None] | None]()

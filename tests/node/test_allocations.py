@@ -97,7 +97,7 @@ def test_a_stale_list_does_not_take_a_later_grant_for_the_earlier_pod():
 
 def test_an_unnamed_record_lasts_while_an_init_container_may_be_its_holder():
     with_init = pod("job", container("first", Role.INIT, gpus=1), container())
-    unnamed = Allocations().after_offer(GPU, ALL - FIRST, FIRST, HIDDEN, {})
+    unnamed = Allocations().after_available(GPU, ALL - FIRST, FIRST, HIDDEN, {})
     assert hear(unnamed, HIDDEN, with_init, times=(0, 5)).free(GPUS) == ALL - FIRST
     assert not hear(unnamed, HIDDEN, JOB, times=(0, 5)).records
     assert not hear(unnamed, HIDDEN, replace(with_init, finished=True), times=(0, 5)).records
@@ -120,15 +120,15 @@ def test_an_unnamed_record_lasts_while_an_init_container_may_be_its_holder():
     ],
 )
 def test_an_available_id_is_free_unless_its_holder_is_known_to_run(listing, known, stays):
-    assert bool(HELD.after_offer(GPU, ALL, NONE, listing, specs(known)).records) == stays
+    assert bool(HELD.after_available(GPU, ALL, NONE, listing, specs(known)).records) == stays
 
 
 def test_an_available_id_that_is_still_listed_stays_free_until_it_is_held_again():
-    freed = hear(HELD.after_offer(GPU, ALL, NONE, SHOWN, {}), SHOWN)
+    freed = hear(HELD.after_available(GPU, ALL, NONE, SHOWN, {}), SHOWN)
     assert freed.free(GPUS) == ALL
     for held_again in (
         freed.after_grant(Allocation(GPU, FIRST)),
-        freed.after_offer(GPU, ALL - FIRST, FIRST, SHOWN, {}),
+        freed.after_available(GPU, ALL - FIRST, FIRST, SHOWN, {}),
         hear(freed, OMITTED),
     ):
         assert holders(hear(held_again, SHOWN)) == {(JOB.name, None, NONE)}

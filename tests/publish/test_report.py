@@ -9,6 +9,7 @@ from devplugin.kube.objects import NODES
 from devplugin.model import Machine, Nic, PodName
 from devplugin.publish import report
 from devplugin.publish.publishing import PublishOptions
+from devplugin.publish.report.format import MAX_DEVICES
 from tests.support.plugin import GPU, NIC, eventually, in_loop
 from tests.support.publishing import (
     HURRIED,
@@ -117,7 +118,7 @@ async def test_the_younger_of_two_instances_publishes_until_it_goes():
 
 @in_loop
 async def test_a_report_that_outgrows_its_limit_is_removed():
-    nics = [Nic(id=f"nic{n}", name=f"nic{n}") for n in range(wire.MAX_DEVICES + 1)]
+    nics = [Nic(id=f"nic{n}", name=f"nic{n}") for n in range(MAX_DEVICES + 1)]
     async with cluster(Machine.build(nics=nics)) as n:
         n.api.patch(NODES, {"metadata": {"annotations": {report.ANNOTATION: '{"version": 1}'}}})
         async with n.serving(publish=PublishOptions(report=True, timeouts=HURRIED)):

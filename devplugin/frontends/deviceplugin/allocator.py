@@ -59,12 +59,12 @@ class Allocator:
     ) -> Sequence[str]:
         """GetPreferredAllocation: identify the container, read the node's state, place, answer."""
         started, required = time.monotonic(), frozenset(must_include)
-        offered = self._checked_offer(resource, available, required, size)
+        offered = self._checked_choice(resource, available, required, size)
         if resource in self._node.state.resources.pools:  # any share of a pool is as good
             return [*required, *sorted(offered - required)][:size]
 
         found = await self._identifier.identify(resource, size, self._node.state.resources, started)
-        numa_hint = self._learn_from_offer(resource, offered, required, found)
+        numa_hint = self._learn_from_available(resource, offered, required, found)
 
         state = self._node.state
         request = ContainerRequest(
@@ -131,7 +131,7 @@ class Allocator:
         if strangers := set(ids).difference(self._ever_advertised.get(resource, ())):
             raise Refused(f"{resource} has no devices with the IDs {sorted(strangers)[:8]!r}")
 
-    def _checked_offer(
+    def _checked_choice(
         self, resource: str, available: Sequence[str], required: frozenset[str], size: int
     ) -> frozenset[str]:
         """The IDs to choose among. Unknown ones, an earlier plugin's, matter only if needed."""
@@ -143,7 +143,7 @@ class Allocator:
             )
         return offered
 
-    def _learn_from_offer(
+    def _learn_from_available(
         self, resource: str, offered: frozenset[str], required: frozenset[str], found: Identified
     ) -> NumaHint:
         """Tells the store what the kubelet offers, and returns the topology hint that this implies.
@@ -157,7 +157,7 @@ class Allocator:
         missing = state.allocations.likely_free(advertised) - offered
         nodes = advertised.numa_nodes(offered) if missing else frozenset()
         held = frozenset(each for each in missing if advertised.entries[each].numa_node in nodes)
-        self._store.learn_offer(resource, offered - required, held, found.listing)
+        self._store.learn_available(resource, offered - required, held, found.listing)
         if missing - held and nodes:
             return nodes
         if container.pod_spec is None:
@@ -170,7 +170,7 @@ class Allocator:
     def _without_held(
         self, resource: str, offered: frozenset[str], required: frozenset[str], size: int
     ) -> frozenset[str]:
-        """The offer without the IDs that someone holds after all, if that leaves enough."""
+        """The offered IDs without those that someone holds after all, if that leaves enough."""
         allocations = self._node.state.allocations
         held = allocations.held_ids(resource) | clashes(
             allocations, resource, self._devices(resource, offered)

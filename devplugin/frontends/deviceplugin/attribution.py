@@ -19,12 +19,14 @@ _MOST_FETCHES = 8
 
 @dataclass
 class _Progress:
+    """What Allocate has given to one pod so far."""
+
     uid: str
     given: dict[str, dict[str, frozenset[str]]] = field(default_factory=dict)  # by container
 
 
 class Attribution:
-    """`listing` is None wherever PodResources did not answer."""
+    """What has been seen of the admissions so far. A `listing` of None is a list that failed."""
 
     def __init__(self) -> None:
         self._gpu_resource = self._nic_resource = ""
@@ -84,6 +86,7 @@ class Attribution:
         return dict(self._run)
 
     def _among_listed(self, listing: Listing, specs: Specs, resource: str, size: int) -> Container:
+        """The container, preferring a pod that is new in the kubelet's list."""
         new = self._newcomers(listing, specs)
         best = max(
             self._candidates(listing, specs, resource, size),
@@ -104,7 +107,7 @@ class Attribution:
         return self._guess(possible[0] if len(possible) == 1 else None, {}, resource, size)
 
     def _unlisted(self, specs: Specs, resource: str, size: int) -> Container:
-        """The API server cannot tell which of several waiting pods it is, but one is one."""
+        """The container, without the kubelet's list: known only if just one waiting pod fits."""
         waiting = list(self._candidates(dict.fromkeys(specs, _NOTHING), specs, resource, size))
         if self._run and (same := [s for s in waiting if s.pod == self._last.pod]):
             return same[0]
@@ -129,6 +132,7 @@ class Attribution:
     def _candidates(
         self, listing: Listing, specs: Specs, resource: str, size: int
     ) -> Iterator[Container]:
+        """Each waiting pod's next container, if it asks for just this much of this resource."""
         for pod, listed in listing.items():
             spec = specs.get(pod)
             if spec is None or not spec.awaiting_admission:
@@ -150,6 +154,7 @@ class Attribution:
         size: int,
         maybe_sibling: bool = False,
     ) -> Container:
+        """A container without a spec, taken to want GPUs and NICs in the ratio last seen."""
         wants = {resource: size}
         gpus, nics = self._ratio
         if resource == self._gpu_resource:
@@ -169,7 +174,10 @@ _NOTHING: Mapping[str, Grants] = {}
 def _next_container(
     spec: PodSpec, held: Mapping[str, Grants], resource: str
 ) -> ContainerSpec | None:
-    """All before the last container that holds anything are done, even if we never saw them."""
+    """The pod's next container that will ask for `resource`.
+
+    All before the last one that holds anything are done, even if we never saw them.
+    """
     started = [n for n, each in enumerate(spec.containers) if held.get(each.name)]
     for each in spec.containers[max(started, default=0) :]:
         if resource in each.wants and resource not in held.get(each.name, ()):

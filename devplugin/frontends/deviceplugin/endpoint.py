@@ -97,7 +97,7 @@ class Endpoint:
         )
 
     async def _register(self, socket: Path) -> bool:
-        """Whether a stream is, or was, open as a result."""
+        """Registers once. Returns whether a stream is, or was, open as a result."""
         service, opened = self.service, self.service.streams_opened
         was_streaming = service.streaming
         request = pb.RegisterRequest(

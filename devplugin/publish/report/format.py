@@ -27,14 +27,18 @@ class _Record(Struct, rename="camel", omit_defaults=True):
     """Unknown keys are passed over, so that a later release may add some."""
 
 
-class Gpu(Struct, array_like=True):
+class GpuRecord(Struct, array_like=True):
+    """One GPU."""
+
     index: Number
     numa_node: Number | None
     numa_domain: Number
     """Equal for GPUs that share a NUMA node, even where its number is unknown."""
 
 
-class Nic(Struct, array_like=True):
+class NicRecord(Struct, array_like=True):
+    """One NIC."""
+
     index: Number
     """Its place in the order of names."""
     numa_node: Number | None
@@ -42,7 +46,9 @@ class Nic(Struct, array_like=True):
     link_layers: Annotated[list[LinkLayer], Meta(max_length=2)]
 
 
-class Offer(_Record):
+class ResourceRecord(_Record):
+    """A resource whose IDs name devices."""
+
     resource: _Name
     strategy: _Name
     candidates: Annotated[
@@ -53,22 +59,26 @@ class Offer(_Record):
     one_only: bool = False
 
 
-class Pool(_Record):
+class PoolRecord(_Record):
+    """A resource whose IDs name no device."""
+
     resource: _Name
     nics: Annotated[list[Number], Meta(max_length=MAX_DEVICES)]
     near: bool = False
 
 
-class Shape(_Record):
-    gpus: list[Gpu]
-    nics: list[Nic]
+class ShapeRecord(_Record):
+    """The machine, and what the config makes of it."""
+
+    gpus: list[GpuRecord]
+    nics: list[NicRecord]
     distances: Annotated[str, Meta(pattern=r"\A[1-5]*\Z")]
     """A digit for each pair of devices, in the order of `itertools.combinations`."""
     nvlinks: list[Annotated[int, Meta(ge=0, le=MAX_NVLINKS)]]
     """Likewise for each pair of GPUs, or one number if all are equal."""
-    offers: Annotated[list[Offer], Meta(max_length=128)]
+    offers: Annotated[list[ResourceRecord], Meta(max_length=128)]
     topology_manager: TopologyManager
-    pools: Annotated[list[Pool], Meta(max_length=64)] = []
+    pools: Annotated[list[PoolRecord], Meta(max_length=64)] = []
     accompanying: Annotated[list[Number], Meta(max_length=MAX_DEVICES)] = []
     shared_links: Annotated[list[list[Number]], Meta(max_length=MAX_DEVICES)] = []
     """The NICs of each PF that has several functions."""
@@ -78,7 +88,9 @@ class Shape(_Record):
     """None for one with a third-party stage, which the scheduler must never load."""
 
 
-class Report(_Record):
+class ReportRecord(_Record):
+    """The whole annotation."""
+
     version: Literal[1]
     shape: Raw
     unhealthy: list[Number] = []

@@ -1,4 +1,7 @@
-"""Turns a report back into offers that the planner can work on. Any node may have written it."""
+"""Turns a report back into resources that `placement` can work on.
+
+Any node may have written it, so nothing in it is trusted.
+"""
 
 import itertools
 from collections.abc import Hashable, Mapping
@@ -26,12 +29,12 @@ from devplugin.resources import AdvertisedDevice, AdvertisedResource, Mode, Pool
 from devplugin.strategy.registry import Strategies, is_built_in
 
 Units = Mapping[str, Mapping[int, int]]
-"""By resource, and by the candidate's place in its offer."""
+"""By resource, and by the candidate's place in that resource."""
 
 
 @dataclass(frozen=True, eq=False)
 class Shape:
-    """One object serves every node that is built and configured alike."""
+    """A node's machine and config. One object serves every node that is alike in both."""
 
     resources: Resources
     """With every device healthy."""
@@ -48,6 +51,8 @@ _shapes: WeakValueDictionary[bytes, Shape] = WeakValueDictionary()
 
 @dataclass(frozen=True)
 class Reading:
+    """One node's report, decoded."""
+
     shape: Shape
     unhealthy: frozenset[str]
     held: Mapping[str, Units]
@@ -59,13 +64,13 @@ class _Versioned(msgspec.Struct):
 
 
 def read(text: str) -> Reading:
-    """Raises InputError."""
+    """Decodes a report. Raises InputError."""
     if len(text) > wire.MAX_BYTES:
         raise InputError(f"its report is over the limit of {wire.MAX_BYTES >> 10} KiB")
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != wire.VERSION:
             raise ValueError(f"it has version {version}, and this release reads {wire.VERSION}")
-        report = msgspec.json.decode(text, type=wire.Report)
+        report = msgspec.json.decode(text, type=wire.ReportRecord)
         encoded = bytes(report.shape)
         shape = _shapes[encoded] = _shapes.get(encoded) or _shape(encoded)
         ids, resources = list(shape.resources.machine.devices), shape.resources.placeable
@@ -83,7 +88,7 @@ def read(text: str) -> Reading:
 
 
 def _shape(encoded: bytes) -> Shape:
-    shape = msgspec.json.decode(encoded, type=wire.Shape)
+    shape = msgspec.json.decode(encoded, type=wire.ShapeRecord)
     machine = _machine(shape)
     if (
         sum(units for advertised in shape.offers for _, units in advertised.candidates)
@@ -104,7 +109,9 @@ def _shape(encoded: bytes) -> Shape:
 
     resources = Resources(
         machine=machine,
-        placeable={advertised.resource: _offer(advertised, machine) for advertised in shape.offers},
+        placeable={
+            advertised.resource: _resource(advertised, machine) for advertised in shape.offers
+        },
         pools={
             p.resource: Pool(
                 resource=p.resource,
@@ -126,7 +133,7 @@ def _shape(encoded: bytes) -> Shape:
     return Shape(resources, strategies, third_party, shape.topology_manager)
 
 
-def _machine(shape: wire.Shape) -> Machine:
+def _machine(shape: wire.ShapeRecord) -> Machine:
     count = len(shape.gpus) + len(shape.nics)
     if count > wire.MAX_DEVICES:
         raise ValueError(f"over the limit of {wire.MAX_DEVICES} devices")
@@ -180,7 +187,7 @@ def _machine(shape: wire.Shape) -> Machine:
     return replace(machine, levels=tuple(levels))
 
 
-def _offer(advertised: wire.Offer, machine: Machine) -> AdvertisedResource:
+def _resource(advertised: wire.ResourceRecord, machine: Machine) -> AdvertisedResource:
     devices = list(machine.devices.values())
     if (
         len({type(devices[n]) for n, _ in advertised.candidates}) > 1

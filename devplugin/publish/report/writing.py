@@ -25,14 +25,14 @@ def write(
     allocations: Iterable[Allocation],
     specs: Mapping[PodName, PodSpec],
 ) -> str:
-    """Raises InputError for a node beyond the format's limits."""
+    """The report's text. Raises InputError for a node beyond the format's limits."""
     devices = resources.machine.devices.values()
     shape = _shape(resources, manager)
     shape.strategies = {
         name: None if strategies[name].third_party else pipeline
         for name, pipeline in config.strategies.items()
     }
-    report = wire.Report(
+    report = wire.ReportRecord(
         version=1,
         shape=msgspec.Raw(msgspec.json.encode(shape)),
         unhealthy=[n for n, d in enumerate(devices) if not is_healthy(d, resources.conditions)],
@@ -46,17 +46,20 @@ def write(
     return text.decode()
 
 
-def _shape(resources: Resources, manager: TopologyManager) -> wire.Shape:
+def _shape(resources: Resources, manager: TopologyManager) -> wire.ShapeRecord:
     machine = resources.machine
     number = {device: n for n, device in enumerate(machine.devices)}
     domains = list(dict.fromkeys(map(numa_domain, machine.gpus)))
     by_name = {nic.id: n for n, nic in enumerate(sorted(machine.nics, key=name_order))}
     links = [machine.nvlinks(a.id, b.id) for a, b in itertools.combinations(machine.gpus, 2)]
     levels = [[sorted(map(number.__getitem__, g)) for g in lv.groups] for lv in machine.levels]
-    return wire.Shape(
-        gpus=[wire.Gpu(g.index, g.numa_node, domains.index(numa_domain(g))) for g in machine.gpus],
+    return wire.ShapeRecord(
+        gpus=[
+            wire.GpuRecord(g.index, g.numa_node, domains.index(numa_domain(g)))
+            for g in machine.gpus
+        ],
         nics=[
-            wire.Nic(by_name[nic.id], nic.numa_node, nic.rate_gbps, sorted(nic.link_layers))
+            wire.NicRecord(by_name[nic.id], nic.numa_node, nic.rate_gbps, sorted(nic.link_layers))
             for nic in machine.nics
         ],
         distances="".join(
@@ -64,7 +67,7 @@ def _shape(resources: Resources, manager: TopologyManager) -> wire.Shape:
         ),
         nvlinks=links if len(set(links)) > 1 else links[:1],
         offers=[
-            wire.Offer(
+            wire.ResourceRecord(
                 resource=resource,
                 strategy=advertised.strategy,
                 candidates=[(number[c.device.id], c.total) for c in advertised.candidates.values()],
@@ -75,7 +78,7 @@ def _shape(resources: Resources, manager: TopologyManager) -> wire.Shape:
         ],
         topology_manager=manager,
         pools=[
-            wire.Pool(resource, [number[nic.id] for nic in pool.usable], pool.near)
+            wire.PoolRecord(resource, [number[nic.id] for nic in pool.usable], pool.near)
             for resource, pool in resources.pools.items()
         ],
         accompanying=[number[nic.id] for nic in resources.accompanying],

@@ -32,7 +32,7 @@ KNOWN = {"pod_spec": pod("p")}
     ],
 )
 @in_loop
-async def test_an_offer_reveals_the_hint_and_what_others_hold(
+async def test_the_available_ids_reveal_the_hint_and_what_others_hold(
     available, required, container, hint, held, tmp_path
 ):
     timeouts, observer = NodeTimeouts(), Mock()
