@@ -1,19 +1,13 @@
-"""The few fields of a pod that we read. The decoder skips the rest without building it."""
+"""Decodes a Pod from the API server. Fields that we do not read are skipped, never built."""
 
 import math
 import re
-from fractions import Fraction
 
 import msgspec
 
 from devplugin.model import ContainerSpec, PodName, PodSpec, Role
 
 _HOSTNAME = "kubernetes.io/hostname"
-_QUANTITY = re.compile(r"\+?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:[eE]([+-]?\d{1,2})|([a-zA-Z]*))")
-_SCALES: dict[str, Fraction | int] = {
-    **{suffix: Fraction(1000) ** n for n, suffix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
-    **{f"{prefix}i": 1024**n for n, prefix in enumerate("KMGTPE", 1)},
-}
 
 
 class _Annotations(msgspec.Struct):
@@ -94,6 +88,8 @@ class _Status(msgspec.Struct, rename="camel"):
 
 
 class Pod(msgspec.Struct):
+    """A Pod as the API server sends it. `to_model` gives what the rest of the code uses."""
+
     metadata: _Metadata
     spec: _Spec = msgspec.field(default_factory=_Spec)
     status: _Status = msgspec.field(default_factory=_Status)
@@ -104,11 +100,12 @@ class Pod(msgspec.Struct):
         spec = self.spec
         if spec.node_name or _HOSTNAME in (spec.node_selector or ()):
             return True
-        required = (
-            spec.affinity and spec.affinity.node_affinity and spec.affinity.node_affinity.required
-        )
+        affinity = spec.affinity.node_affinity if spec.affinity else None
+        required = affinity.required if affinity else None
         terms = (required.node_selector_terms if required else None) or []
-        return len(terms) == 1 and any(
+        if len(terms) != 1:
+            return False
+        return any(
             each.key in (_HOSTNAME, "metadata.name")
             and each.operator == "In"
             and len(each.values or ()) == 1
@@ -133,14 +130,14 @@ class Pod(msgspec.Struct):
 
 
 def quantity(text: str) -> int:
-    """A Kubernetes quantity, rounded up; 0 if it is none. The API server writes 1000 as "1k"."""
-    if text.isdecimal() and len(text) < 20:
-        return int(text)
-    if not (match := _QUANTITY.fullmatch(text)):
+    """Parses a Kubernetes quantity such as `1k`, rounding up. Gives 0 if it is not valid."""
+    from lightkube.utils.quantity import parse_quantity  # slow to import without an API client
+
+    try:
+        amount = parse_quantity(re.sub(r"E(?=[-+\d])", "e", text))  # it does not know `1E3`
+    except ValueError:  # also for more than 28 digits, so 1e999999999 is never written out
         return 0
-    number, exponent, suffix = match.groups()
-    scale = Fraction(10) ** int(exponent) if exponent else _SCALES.get(suffix, 0)
-    return math.ceil(Fraction(number) * scale)
+    return max(0, math.ceil(amount or 0))
 
 
 def _is_extended(resource: str) -> bool:
