@@ -1,13 +1,13 @@
-"""A small HTTP server on the event loop, so that a stuck loop fails its probes."""
+"""Serves HTTP with uvicorn on the caller's event loop, so that a stuck loop fails its probes."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import h11
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
 from devplugin.model import InputError
@@ -15,12 +15,12 @@ from devplugin.model import InputError
 log = logging.getLogger(__name__)
 
 _MAX_HEAD_BYTES = 8192
-_MAX_CLIENTS = 64
-_REQUEST_SECONDS = 5
 _IDLE_SECONDS = 120  # Go's client drops an idle connection after 90, and should be the one to
 
 
 class Response(NamedTuple):
+    """What a route answers. `kind` is its content type."""
+
     body: bytes
     status: HTTPStatus = HTTPStatus.OK
     kind: str = "text/plain; charset=utf-8"
@@ -31,6 +31,8 @@ Routes = Mapping[tuple[str, str], Callable[[bytes], Awaitable[Response]]]
 
 
 def monitoring(registry: CollectorRegistry, not_ready: Callable[[], str | None]) -> Routes:
+    """The routes for Prometheus and the probes. `not_ready` gives the reason, or None if ready."""
+
     async def metrics(_: bytes) -> Response:
         return Response(generate_latest(registry), kind=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -47,25 +49,61 @@ def monitoring(registry: CollectorRegistry, not_ready: Callable[[], str | None])
 
 @contextlib.asynccontextmanager
 async def listening(
-    address: tuple[str, int], routes: Routes, max_body_bytes: int = 0
+    address: tuple[str, int],
+    routes: Routes,
+    max_body_bytes: int = 0,
+    *,
+    max_connections: int = 64,
+    body_seconds: float = 5,
 ) -> AsyncIterator[int]:
-    """Yields the port."""
-    clients: dict[asyncio.Task[None], None] = {}
+    """Serves `routes` while the block runs, and yields the port. An empty host is every address.
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(clients) >= _MAX_CLIENTS:  # idle connections must not lock out a probe
-            oldest = next(iter(clients))
-            del clients[oldest]
-            oldest.cancel()
-        client = asyncio.create_task(_Client(reader, writer, routes, max_body_bytes).serve())
-        clients[client] = None
-        client.add_done_callback(lambda _: clients.pop(client, None))
-        client.add_done_callback(lambda _: writer.close())
+    Only uvicorn's connections are used. Its `Server` would take over the signals, wake ten times
+    a second, and at its connection limit refuse the newcomer, which may be a liveness probe.
+    """
+    from uvicorn import Config
+    from uvicorn.protocols.http.h11_impl import H11Protocol
+    from uvicorn.server import ServerState
+
+    config = Config(
+        _Application(routes, max_body_bytes, body_seconds),
+        http="h11",
+        ws="none",
+        lifespan="off",
+        workers=1,
+        proxy_headers=False,
+        log_config=None,
+        log_level="error",  # or any client could fill the log with bad requests
+        access_log=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+        h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
+    )
+    config.load()
+    connections: list[H11Protocol] = []  # the oldest first
+
+    class Connection(H11Protocol):
+        def __init__(self) -> None:
+            super().__init__(config, ServerState(), app_state={})
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            connections.append(self)
+            if len(connections) > max_connections:
+                connections.pop(0).transport.abort()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            if self in connections:
+                connections.remove(self)
+            for request in self.tasks:  # or clients that hang up could pile up their requests
+                request.cancel()
 
     host, port = address
     try:
         # On the host's network, two instances overlap during an upgrade.
-        server = await asyncio.start_server(accept, host or None, port, reuse_port=port != 0)
+        server = await asyncio.get_running_loop().create_server(
+            Connection, host or None, port, reuse_port=port != 0
+        )
     except OSError as error:
         raise InputError(f"--listen {host}:{port}: {error.strerror}") from None
     host, port = server.sockets[0].getsockname()[:2]
@@ -74,60 +112,53 @@ async def listening(
         yield port
     finally:
         server.close()
-        for client in clients:
-            client.cancel()
+        for connection in connections:
+            connection.transport.abort()
 
 
-class _Client:
-    def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, routes: Routes, most: int
-    ) -> None:
-        self._reader, self._writer, self._routes, self._most = reader, writer, routes, most
-        self._http = h11.Connection(h11.SERVER, max_incomplete_event_size=_MAX_HEAD_BYTES)
+@dataclass(frozen=True)
+class _Application:
+    """The ASGI application: reads a request's body, and answers with what its route returns."""
 
-    async def serve(self) -> None:
-        with contextlib.suppress(OSError, h11.LocalProtocolError):
-            try:
-                while isinstance(request := await self._next(_IDLE_SECONDS), h11.Request):
-                    await self._send(await self._answer(request, await self._body(request)))
-                    self._http.start_next_cycle()  # raises if the client is done with us
-            except h11.RemoteProtocolError as error:
-                await self._send(
-                    Response(f"{error}\n".encode(), HTTPStatus(error.error_status_hint))
-                )
-                # Closing on unread bytes would reset the connection, and lose the answer.
-                self._writer.write_eof()
-                async with asyncio.timeout(_REQUEST_SECONDS):
-                    while await self._reader.read(1 << 16):
-                        pass
+    routes: Routes
+    max_body_bytes: int
+    body_seconds: float
 
-    async def _next(self, seconds: float | None = None) -> object:
-        async with asyncio.timeout(seconds):
-            while (event := self._http.next_event()) is h11.NEED_DATA:
-                self._http.receive_data(await self._reader.read(1 << 16))
-        return event
-
-    async def _body(self, request: h11.Request) -> bytes:
-        too_large = h11.RemoteProtocolError(
-            f"the body is over the limit of {self._most} bytes", 413
-        )
-        if int(dict(request.headers).get(b"content-length", 0)) > self._most:
-            raise too_large
-        if self._http.they_are_waiting_for_100_continue:
-            self._writer.write(
-                self._http.send(h11.InformationalResponse(status_code=100, headers=[]))
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        with contextlib.suppress(asyncio.CancelledError):  # the client has gone
+            body = await self._body(scope, receive)
+            response = body if isinstance(body, Response) else await self._answer(scope, body)
+            headers = [
+                (b"content-type", response.kind.encode()),
+                (b"content-length", b"%d" % len(response.body)),
+            ]
+            if response.status is HTTPStatus.REQUEST_TIMEOUT:
+                headers.append((b"connection", b"close"))
+            await send(
+                {"type": "http.response.start", "status": response.status, "headers": headers}
             )
-        body = bytearray()
-        async with asyncio.timeout(_REQUEST_SECONDS):
-            while isinstance(part := await self._next(), h11.Data):
-                body += part.data
-                if len(body) > self._most:
-                    raise too_large
-        return bytes(body)
+            await send({"type": "http.response.body", "body": response.body})
 
-    async def _answer(self, request: h11.Request, body: bytes) -> Response:
-        path = request.target.partition(b"?")[0].decode("latin-1")
-        if route := self._routes.get((request.method.decode(), path)):
+    async def _body(self, scope: Any, receive: Any) -> bytes | Response:
+        """Returns the request's body, or the refusal of one that is too large or too slow."""
+        declared = int(dict(scope["headers"]).get(b"content-length", 0))
+        body = bytearray()
+        try:
+            async with asyncio.timeout(self.body_seconds):
+                while max(declared, len(body)) <= self.max_body_bytes:
+                    part = await receive()
+                    body += part.get("body", b"")
+                    if not part.get("more_body") and len(body) <= self.max_body_bytes:
+                        return bytes(body)
+        except TimeoutError:
+            return Response(b"the body came too slowly\n", HTTPStatus.REQUEST_TIMEOUT)
+        refusal = f"the body is over the limit of {self.max_body_bytes} bytes\n"
+        return Response(refusal.encode(), HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+    async def _answer(self, scope: Any, body: bytes) -> Response:
+        path = scope["path"]
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]  # uvicorn drops the body
+        if route := self.routes.get((method, path)):
             try:
                 return await route(body)
             except InputError as error:
@@ -135,16 +166,6 @@ class _Client:
             except Exception:
                 log.exception("Cannot answer %s", path)
                 return Response(b"see the log\n", HTTPStatus.INTERNAL_SERVER_ERROR)
-        known = any(path == served for _, served in self._routes)
+        known = any(path == served for _, served in self.routes)
         status = HTTPStatus.METHOD_NOT_ALLOWED if known else HTTPStatus.NOT_FOUND
-        return Response(f"try {', '.join(map(' '.join, self._routes))}\n".encode(), status)
-
-    async def _send(self, response: Response) -> None:
-        headers = [("Content-Type", response.kind), ("Content-Length", str(len(response.body)))]
-        head = h11.Response(
-            status_code=response.status, reason=response.status.phrase, headers=headers
-        )
-        events = head, h11.Data(data=response.body), h11.EndOfMessage()
-        self._writer.write(b"".join(self._http.send(event) or b"" for event in events))
-        async with asyncio.timeout(_REQUEST_SECONDS):
-            await self._writer.drain()
+        return Response(f"try {', '.join(map(' '.join, self.routes))}\n".encode(), status)
