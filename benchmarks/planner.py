@@ -15,9 +15,9 @@ from dataclasses import replace
 
 from benchmarks import table
 from devplugin.model import Gpu, LinkLayer, Machine, Nic, Port
-from devplugin.strategy.binders.topology import Topology
+from devplugin.strategy.binders import Topology
 from devplugin.strategy.pipeline import bind
-from devplugin.strategy.search import budget
+from devplugin.strategy.search.problem import search_limits
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import request, with_vfs
 
@@ -98,9 +98,9 @@ def state(rng, host, replicas):
     return asked
 
 
+@search_limits(seconds=60)  # the steps alone decide here, not the wall clock
 def measure(states):
     """For each machine: its name, its GPU count, each state's seconds, and how many were proven."""
-    budget.SECONDS = 60  # the steps alone decide here, not the wall clock
     rng, results = random.Random(1), []
     for name, host, replicas in shapes():
         bind(request(host), Topology())  # the daemon indexes a machine when it appears

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from devplugin.strategy.search import budget
+from devplugin.strategy.search.problem import search_limits
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
@@ -21,7 +21,7 @@ def corpus():
 
 
 @pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
+def unhurried():
     """A busy test machine must not turn into a fallback."""
-    monkeypatch.setattr(budget, "SECONDS", 60)
-    monkeypatch.setattr("devplugin.extender.fleet.NODE_SECONDS", 60)
+    with search_limits(seconds=60):
+        yield

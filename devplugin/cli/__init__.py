@@ -16,6 +16,7 @@ _COMMANDS = (
     *("serve", "demo", "topo", "explain", "status", "clear", "nvml", "config"),
     *("doctor", "probe", "scheduler", "nodes"),
 )
+_IN_CONTROL = "status", "clear", "nvml"  # these share `control.py`, each under its own name
 
 
 class _BadInput(click.ClickException):
@@ -29,7 +30,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        module, name = ("control", cmd_name) if cmd_name in _IN_CONTROL else (cmd_name, "command")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from devplugin.cli.options import PATH
-from devplugin.config import Config, fleet, loads
+from devplugin.config import Config, loads, named
 from devplugin.model import InputError
 from devplugin.model.errors import printable
 from devplugin.strategy.registry import Strategies
@@ -38,11 +38,11 @@ def check(file: Path) -> None:
 
 
 def _configs(file: Path) -> dict[str, str]:
-    """Each text by its source."""
+    """The text of each config in `file`, by the name that messages give it."""
     if file.is_dir():
         return _within(file, read_folder(file))
     text, source = read_text(file), str(file)
-    entries = fleet.in_manifest(text, source) or fleet.in_values(text, source)
+    entries = named.in_manifest(text, source) or named.in_values(text, source)
     return _within(file, entries) if entries else {source: text}
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from devplugin.cli.inputs import described
 from devplugin.cli.options import flag
-from devplugin.cli.render.lines import counted
+from devplugin.cli.render import counted
 from devplugin.config import Config
 from devplugin.model import Gpu, Machine
 from devplugin.model.devices import count_links

@@ -15,9 +15,8 @@ import click
 from devplugin import kube
 from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
-from devplugin.cli.options import flag
+from devplugin.cli.options import flag, json_text
 from devplugin.cli.render import doctor_report
-from devplugin.cli.render.json_text import json_text
 from devplugin.config import Config, loads
 from devplugin.hardware import Roots
 from devplugin.model import InputError
@@ -119,11 +118,12 @@ def command(
 async def _examine(
     settings: Options, config: Path | None, kubeconfig: Path | None, node_name: str | None
 ) -> Report:
-    """With the config that `serve` would pick for this node."""
+    """Runs the checks with the config that `serve` would pick for this node."""
     async with contextlib.AsyncExitStack() as cleanup:
         # A job's pod has a service account too, but it is not the plugin's.
         asked = kubeconfig or node_name or settings.config_map
-        if api := kube.connect(kubeconfig, node_name) if asked else None:
+        api = kube.connect(kubeconfig, node_name) if asked else None
+        if api:
             cleanup.push_async_callback(api.close)
         node = kube.follow_node(api) if api else None
         if source := config_origin(config, api, node, settings.config_map):
@@ -142,7 +142,10 @@ async def _examine(
 
 @contextlib.contextmanager
 def _staying() -> Iterator[None]:
-    """A container of a DaemonSet that ends is restarted, and leaves its pod unready meanwhile."""
+    """Idles after the block until SIGTERM, whatever happened in it.
+
+    A container of a DaemonSet that ends is restarted, and leaves its pod unready meanwhile.
+    """
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # process 1 ignores it otherwise
     try:
         yield

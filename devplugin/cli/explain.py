@@ -8,8 +8,7 @@ import click
 
 from devplugin.cli import options
 from devplugin.cli.inputs import find_devices, load_config, load_snapshot
-from devplugin.cli.options import flag
-from devplugin.cli.render.json_text import json_text
+from devplugin.cli.options import flag, json_text
 from devplugin.health import Tracker
 from devplugin.model import Grants, InputError
 from devplugin.model.errors import unknown
@@ -100,6 +99,7 @@ def command(
 
 
 def _wants(counts: dict[str, int], limits: Sequence[str], free: Grants) -> dict[str, int]:
+    """Adds the `--limit` flags to `counts`, and checks that so much is free."""
     for limit in limits:
         resource, _, digits = limit.partition("=")
         if not digits.isdecimal() or len(digits) > 9:

@@ -4,21 +4,22 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from devplugin.config import Config, fleet, loads
+from devplugin.cli.options import words
+from devplugin.config import Config, loads, named
 from devplugin.hardware import Roots, discover
 from devplugin.model import InputError, Machine, Snapshot
 from devplugin.model.errors import unknown
 from devplugin.strategy.registry import Strategies
 from devplugin.system.files import read_folder, read_text
-from devplugin.topology import nccl_tree, parse
+from devplugin.topology import nccl, parse
 from devplugin.topology.builtin import MACHINES
 from devplugin.topology.overlay import overlay
 
 
 def load_config(path: Path | None) -> Config:
-    """Of a folder of named configs, the default."""
+    """Loads `--config`: a file, or the default one in a folder of named configs."""
     if path and path.is_dir():
-        path /= fleet.pick(read_folder(path), fleet.DEFAULT, str(path))
+        path /= named.pick(read_folder(path), named.DEFAULT, str(path))
     return loads(read_text(path), str(path), Strategies) if path else Config()
 
 
@@ -29,19 +30,21 @@ def load_snapshot(
     driver_root: Path,
     nccl_topology: Path | None,
 ) -> Snapshot:
+    """The machine that `--topology` describes, or else this one, with `--nccl-topology` applied."""
     tree = load_nccl_tree(nccl_topology)
     roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
-    return overlay(described(topology) if topology else asyncio.run(discover(roots)), tree)
+    snapshot = described(topology) if topology else asyncio.run(discover(roots))
+    return overlay(snapshot, tree)
 
 
-def load_nccl_tree(path: Path | None) -> nccl_tree.NcclTree | None:
-    return nccl_tree.read(read_text(path), str(path)) if path else None
+def load_nccl_tree(path: Path | None) -> nccl.NcclTree | None:
+    return nccl.read_tree(read_text(path), str(path)) if path else None
 
 
 def find_devices(machine: Machine, lists: Sequence[str], flag: str) -> set[str]:
     """The IDs of the devices that a flag's comma-separated values name."""
     found = set()
-    for reference in " ".join(lists).replace(",", " ").split():
+    for reference in words(*lists):
         if (device := machine.find(reference)) is None:
             names = (device.name for device in machine.devices.values())
             raise InputError(f"{flag}: {unknown('device', reference, names)}")
@@ -50,6 +53,7 @@ def find_devices(machine: Machine, lists: Sequence[str], flag: str) -> set[str]:
 
 
 def described(topology: str) -> Snapshot:
+    """The machine that `--topology` names: a built-in one, or a file."""
     if build := MACHINES.get(topology.lower()):
         return Snapshot(machine=build(), described=True)
     if not Path(topology).exists():

@@ -1,7 +1,6 @@
 """`devplugin nodes`: the cluster's free devices, and where a request fits."""
 
 import asyncio
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,13 +8,11 @@ import click
 import msgspec
 
 from devplugin.cli import options
-from devplugin.cli.options import flag
-from devplugin.cli.render.json_text import json_text
-from devplugin.extender import requirements
-from devplugin.extender.fleet import Fleet
-from devplugin.extender.main import connect
-from devplugin.extender.survey import Inquiry, counted, survey
-from devplugin.extender.verdict import Wish
+from devplugin.cli.options import flag, json_text
+from devplugin.extender.cache import ClusterCache
+from devplugin.extender.server import connect
+from devplugin.extender.summary import FitQuery, simple_request, summarise
+from devplugin.extender.verdict import PodRequest, parse_requirements
 from devplugin.kube import ApiError
 from devplugin.kube.pods import get_pod
 from devplugin.model import InputError, PodName, PodSpec
@@ -49,16 +46,16 @@ def command(
         raise InputError("--pod says what is wanted; leave out --gpus and --nics")
     if require and not (pod or gpus or nics):
         raise InputError("--require needs a request; give --gpus, --nics or --pod")
-    required = requirements.parse(require, "--require")
-    fleet, spec = asyncio.run(_look(kubeconfig, pod))
-    inquiry = Inquiry(partial(counted, gpus, nics), required) if gpus or nics else None
+    required = parse_requirements(require, "--require")
+    cache, spec = asyncio.run(_list_cluster(kubeconfig, pod))
+    query = FitQuery(partial(simple_request, gpus, nics), required) if gpus or nics else None
     if spec:
         if not spec.wants_devices:
             raise InputError(f"--pod: {spec.name} asks for no devices")
-        fleet.book(spec.uid, None)  # if it is running, its own devices are free to it
-        wish = Wish.of(spec)
-        inquiry = Inquiry(lambda _: wish, required | requirements.parse(spec.require))
-    found = survey(fleet, _words(by), inquiry)
+        cache.count_pod(spec.uid, None)  # if it is running, its own devices are free to it
+        request = PodRequest.of(spec)
+        query = FitQuery(lambda _: request, required | parse_requirements(spec.require))
+    found = summarise(cache, list(dict.fromkeys(options.words(by))), query)
     if output == "json":
         click.echo(json_text(found))
     else:
@@ -67,22 +64,21 @@ def command(
         nodes_report.show(found)
 
 
-def _words(text: str) -> Sequence[str]:
-    return list(dict.fromkeys(text.replace(",", " ").split()))
-
-
-async def _look(kubeconfig: Path | None, pod: str | None) -> tuple[Fleet, PodSpec | None]:
-    api, fleet, spec = connect(kubeconfig), Fleet(), None
+async def _list_cluster(
+    kubeconfig: Path | None, pod: str | None
+) -> tuple[ClusterCache, PodSpec | None]:
+    api, cache, spec = connect(kubeconfig), ClusterCache(), None
     what = "list the nodes and pods"
     try:
-        for watch in fleet.watches(api):
+        for watch in cache.watches(api):
             await watch.list_once()
         if pod:
             namespace, _, name = pod.rpartition("/")
-            what = f"get the pod {PodName(namespace or 'default', name)}"
-            spec = (await get_pod(api, PodName(namespace or "default", name), 10)).to_model()
+            pod_name = PodName(namespace or "default", name)
+            what = f"get the pod {pod_name}"
+            spec = (await get_pod(api, pod_name, 10)).to_model()
     except (ApiError, msgspec.DecodeError) as error:
         raise InputError(f"cannot {what}: {error}") from None
     finally:
         await api.close()
-    return fleet, spec
+    return cache, spec

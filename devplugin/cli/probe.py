@@ -12,9 +12,8 @@ import click
 
 from devplugin.cli import options
 from devplugin.cli.inputs import find_devices, load_snapshot
-from devplugin.cli.options import PATH, F, flag
-from devplugin.cli.render.json_text import json_text
-from devplugin.cli.render.probe_figures import progress_line
+from devplugin.cli.options import PATH, F, flag, json_text
+from devplugin.cli.probe_figures import progress_line
 from devplugin.hardware import Roots
 from devplugin.model import InputError
 from devplugin.model.errors import unknown
@@ -92,7 +91,7 @@ def command(
         devices=find_devices(snapshot.machine, given["devices"], "--devices"),
         include_held=given["include_held"],
         peers=peers,
-        rails=_words(given["rails"]),
+        rails=options.words(*given["rails"]),
         routing=Routing(gid_index=given["gid_index"], traffic_class=given["traffic_class"]),
         standards=standards,
         seconds=given["seconds"],
@@ -113,7 +112,7 @@ def command(
 
 
 async def _until_terminated(run: Run) -> Report:
-    """As a container's first process we would otherwise ignore SIGTERM, and load the NICs on."""
+    """Runs the probe, and aborts it on SIGTERM, which a container's first process would ignore."""
     task = asyncio.create_task(run.report())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     try:
@@ -122,12 +121,8 @@ async def _until_terminated(run: Run) -> Report:
         raise click.Abort from None
 
 
-def _words(lists: Sequence[str]) -> list[str]:
-    return " ".join(lists).replace(",", " ").split()
-
-
 def _tests(lists: Sequence[str]) -> set[Test]:
-    names = {word.lower() for word in _words(lists)}
+    names = {word.lower() for word in options.words(*lists)}
     for name in names - {*LOCAL_TESTS, "none"}:
         raise InputError(f"--tests: {unknown('test', name, [*map(str, LOCAL_TESTS), 'none'])}")
     return {test for test in LOCAL_TESTS if test in names}
@@ -135,7 +130,7 @@ def _tests(lists: Sequence[str]) -> set[Test]:
 
 def _peers(given: dict[str, Any]) -> Peers | None:
     own = parse_host(given["own"], "--self") if given["own"] else None
-    if hosts := parse_hosts(_words(given["peers"]), own):
+    if hosts := parse_hosts(options.words(*given["peers"]), own):
         return Peers(hosts=hosts, own=own, wait_s=given["wait"], deadline_s=given["deadline"])
     if given["peers"] or given["rails"]:
         raise InputError("--peers: no host is listed; list them all, this one included")

@@ -8,7 +8,7 @@ import click
 from devplugin.cli import options
 from devplugin.cli.options import flag
 from devplugin.daemon import logs
-from devplugin.extender.main import serve
+from devplugin.extender.server import ExtenderLimits, serve
 
 
 @click.command("scheduler")
@@ -28,4 +28,4 @@ def command(
     if listen is None:
         raise click.BadParameter("it cannot be empty", param_hint="--listen")
     logs.configure(log_format, log_level)
-    asyncio.run(serve(listen, kubeconfig))
+    asyncio.run(serve(listen, kubeconfig, ExtenderLimits()))

@@ -25,7 +25,7 @@ MAX_DEPTH = 16
 MAX_VALUES = 20_000  # with aliases expanded
 
 T = TypeVar("T")
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULL = "tag:yaml.org,2002:null"
 
@@ -33,13 +33,16 @@ _NULL = "tag:yaml.org,2002:null"
 class Invalid(Exception):
     """What is wrong with the setting at `path`."""
 
-    def __init__(self, path: Path, message: str) -> None:
+    def __init__(self, path: KeyPath, message: str) -> None:
         super().__init__(message)
         self.path = path
 
 
 def loads(text: str, source: str, check: Callable[[Config], object] = lambda _: None) -> Config:
-    """`check` may raise `Invalid` for what only a higher floor knows, such as stage names."""
+    """Parses a config, or raises InputError with `source` and the line.
+
+    `check` may raise `Invalid` for what this package cannot know, such as stage names.
+    """
     check_size(text, source)
     return one_reading(lambda spaced: _load(spaced, source, check), _without_tabs(text), source)
 
@@ -50,7 +53,7 @@ def check_size(text: str, source: str) -> None:
 
 
 def one_reading(read: Callable[[str], T], texts: Iterable[str], source: str) -> T:
-    """What a file means, given its text at each tab width. Those that can be read must agree."""
+    """Reads a file from its text at each tab width. The texts that can be read must agree."""
     readings, errors = [], []
     for spaced in texts:
         try:
@@ -65,7 +68,7 @@ def one_reading(read: Callable[[str], T], texts: Iterable[str], source: str) -> 
 
 
 def _without_tabs(text: str) -> list[str]:
-    """YAML forbids tabs. These are the texts that editors of each usual tab width would show."""
+    """The texts that editors of each usual tab width would show, since YAML forbids tabs."""
 
     def shown(width: int) -> str:
         indented = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(width), text)
@@ -85,7 +88,7 @@ def _load(text: str, source: str, check: Callable[[Config], object]) -> Config:
 
 
 def nests_deeper(text: str, loader: Any, limit: int) -> bool:
-    """Ask before composing or loading, which recurse; parsing does not."""
+    """Whether YAML nests deeper than `limit`. Ask before composing or loading, which recurse."""
     depth = 0
     for event in yaml.parse(text, loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -96,6 +99,7 @@ def nests_deeper(text: str, loader: Any, limit: int) -> bool:
 
 
 def compose(text: str, source: str) -> Node:
+    """Parses one YAML document into nodes, which keep their line numbers."""
     try:
         if nests_deeper(text, yaml.SafeLoader, MAX_DEPTH):
             raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels")
@@ -118,17 +122,20 @@ def compose(text: str, source: str) -> Node:
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self._lines: dict[Path, int] = {}
+    """Turns YAML nodes into the settings' types, and remembers the line of each key."""
 
-    def place(self, path: Path) -> str:
+    def __init__(self) -> None:
+        self._lines: dict[KeyPath, int] = {}
+
+    def place(self, path: KeyPath) -> str:
+        """The start of an error message about `path`: `line 3: nics.pools[0]: `."""
         known = next((path[:n] for n in range(len(path), 0, -1) if path[:n] in self._lines), None)
         if known is None:
             return ""
         steps = (f"[{s}]" if isinstance(s, int) else f".{repr(s)[1:-1]}" for s in path)
         return f"line {self._lines[known]}: {''.join(steps)[1:]}: "
 
-    def read(self, node: Node, hint: Any, path: Path) -> Any:
+    def read(self, node: Node, hint: Any, path: KeyPath) -> Any:
         self._lines.setdefault(path, node.start_mark.line + 1)
         if len(self._lines) > MAX_VALUES or len(path) > MAX_DEPTH:
             raise Invalid(path[:1], f"over the limit of {MAX_VALUES} values or {MAX_DEPTH} levels")
@@ -151,7 +158,7 @@ class _Reader:
             raise Invalid(path, f"expected a single value, found {_kind(node)}")
         return _scalar(node.value, hint, bare, path)
 
-    def _section(self, node: Node, section: type[msgspec.Struct], path: Path) -> Any:
+    def _section(self, node: Node, section: type[msgspec.Struct], path: KeyPath) -> Any:
         fields = {_folded(field.encode_name): field for field in msgspec.structs.fields(section)}
         values, seen = {}, set()
         for key, value in self._pairs(node, path):
@@ -172,7 +179,7 @@ class _Reader:
         except ValueError as error:
             raise Invalid(path, str(error)) from None
 
-    def _pairs(self, node: Node, path: Path) -> Iterator[tuple[str, Node]]:
+    def _pairs(self, node: Node, path: KeyPath) -> Iterator[tuple[str, Node]]:
         if not isinstance(node, MappingNode):
             raise Invalid(path, f"expected `key: value` pairs, found {_kind(node)}")
         seen = set()
@@ -185,7 +192,8 @@ class _Reader:
             seen.add(key.value)
             yield key.value, value
 
-    def _untyped(self, node: Node, path: Path) -> Any:
+    def _untyped(self, node: Node, path: KeyPath) -> Any:
+        """Reads a stage's option, which has no declared type."""
         if isinstance(node, MappingNode):
             return self.read(node, dict[str, Any], path)
         if isinstance(node, SequenceNode):
@@ -196,7 +204,7 @@ class _Reader:
         return node.value
 
 
-def _scalar(text: str, hint: Any, bare: Any, path: Path) -> Any:
+def _scalar(text: str, hint: Any, bare: Any, path: KeyPath) -> Any:
     choices: dict[str, Any] = {}
     if bare is bool:
         choices = _BOOLEANS

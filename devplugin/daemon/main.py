@@ -32,7 +32,7 @@ from devplugin.node.timeouts import NodeTimeouts
 from devplugin.publish.publishing import Publishing, PublishOptions
 from devplugin.system import control, http
 from devplugin.system.jobs import Supervisor
-from devplugin.topology.nccl_tree import NcclTree
+from devplugin.topology.nccl import NcclTree
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from devplugin.model import Container, Grants, Nic
-from devplugin.model.pci import pci_order
+from devplugin.model.devices import pci_order
 from devplugin.resources import ACCOMPANYING, AdvertisedDevice, Resources
 
 

@@ -1,1 +1,1 @@
-"""The kube-scheduler extender, and the view of the cluster that `devplugin nodes` shares."""
+"""The kube-scheduler extender, and the cluster cache that it shares with `devplugin nodes`."""

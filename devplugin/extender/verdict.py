@@ -1,84 +1,108 @@
-"""What one node would make of one pod. It depends on nothing else, so it is remembered."""
+"""Whether a pod fits one node, and how well: the node's own placement, run on its report."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+from weakref import WeakSet
 
-from devplugin.extender import requirements
-from devplugin.extender.memo import remembered
-from devplugin.model import Container, ContainerSpec, Grants, Machine, NoFit, PodName, PodSpec, Role
-from devplugin.model.devices import count_links
+from devplugin.model import (
+    Container,
+    ContainerSpec,
+    Grants,
+    InputError,
+    Machine,
+    NoFit,
+    PodName,
+    PodSpec,
+    Role,
+)
+from devplugin.model.devices import nics_per_gpu
+from devplugin.model.errors import printable, unknown
 from devplugin.model.ids import candidate_of, unit_id
+from devplugin.model.machine import components
 from devplugin.model.pods import merged
 from devplugin.model.quality import Quality, matched_nics
 from devplugin.placement.companions import all_devices
 from devplugin.placement.forecast import forecast
 from devplugin.publish.report import Shape, Units
 
+T = TypeVar("T")
+
 # Each container is planned in turn, on the loop. A pod may have 32 on a node of 32 devices.
-_MOST_WORK = 1024
-MOST_CONTAINERS = 64
+_MAX_WORK = 1024
+_MAX_CONTAINERS = 64
+_NEUTRAL_SCORE, _BEST_SCORE = 5, 10  # the scheduler's scale starts at 0
+
+# The words of the annotation `devplugin/require`, each with the reason why a node fails it.
+_REQUIREMENTS = {
+    "nvlink": "its GPUs would not all be joined by NVLink",
+    "same-numa": "its devices would not all be on one NUMA node",
+    "gpudirect": "its GPUs and NICs would not pair up on PCIe switches",
+}
 
 
-class State(NamedTuple):
+class FreeDevices(NamedTuple):
+    """What is free on one node. Nodes that are built alike and equally full have equal ones."""
+
     shape: Shape
-    free: tuple[tuple[int, ...], ...]
-    """The units of each candidate of each resource."""
+    units: tuple[tuple[int, ...], ...]
+    """The free units of each candidate of each resource."""
 
     @classmethod
-    def of(cls, shape: Shape, unhealthy: frozenset[str] = frozenset()) -> State:
-        """With nothing held."""
-        candidates = (
-            advertised.candidates.values() for advertised in shape.resources.placeable.values()
+    def of(cls, shape: Shape, unhealthy: frozenset[str] = frozenset()) -> FreeDevices:
+        """What is free on a node where no pod holds anything."""
+        units = (
+            tuple(0 if c.device.id in unhealthy else c.total for c in resource.candidates.values())
+            for resource in shape.resources.placeable.values()
         )
-        units = (tuple(c.total * (c.device.id not in unhealthy) for c in cs) for cs in candidates)
         return cls(shape, tuple(units))
 
-    def less(self, held: Units) -> State:
-        free = (
-            tuple(max(0, n - held[resource].get(place, 0)) for place, n in enumerate(units))
-            if resource in held
-            else units
-            for resource, units in zip(self.shape.resources.placeable, self.free, strict=True)
-        )
-        return State(self.shape, tuple(free))
+    def less(self, held: Units) -> FreeDevices:
+        left = []
+        for resource, units in zip(self.shape.resources.placeable, self.units, strict=True):
+            taken = held.get(resource, {})
+            left.append(tuple(max(0, n - taken.get(place, 0)) for place, n in enumerate(units)))
+        return FreeDevices(self.shape, tuple(left))
 
     @property
     def ids(self) -> Grants:
+        """The free units as advertised IDs. In a report, a candidate's ID is its number."""
         return {
             resource: frozenset(unit_id(str(c), i) for c, n in enumerate(units) for i in range(n))
-            for resource, units in zip(self.shape.resources.placeable, self.free, strict=True)
+            for resource, units in zip(self.shape.resources.placeable, self.units, strict=True)
         }
 
     @property
     def idle(self) -> frozenset[str]:
-        """The devices that are healthy and wholly unheld."""
-        resources = self.shape.resources.placeable.values()
-        whole = [
-            (candidate.device.id, n == candidate.total)
-            for advertised, units in zip(resources, self.free, strict=True)
-            for candidate, n in zip(advertised.candidates.values(), units, strict=True)
-        ]
-        return frozenset(d for d, _ in whole) - {d for d, is_whole in whole if not is_whole}
+        """The devices that are healthy, and of which no pod holds any part."""
+        devices, in_use = set(), set()
+        for resource, units in zip(
+            self.shape.resources.placeable.values(), self.units, strict=True
+        ):
+            for candidate, free in zip(resource.candidates.values(), units, strict=True):
+                devices.add(candidate.device.id)
+                if free != candidate.total:
+                    in_use.add(candidate.device.id)
+        return frozenset(devices - in_use)
 
 
-class Wish(NamedTuple):
-    """What of a pod its placement depends on."""
+class PodRequest(NamedTuple):
+    """The part of a pod that its placement depends on. Replicas of a job have equal ones."""
 
     containers: tuple[tuple[Role, tuple[tuple[str, int], ...]], ...]
+    """Each one's role, and its limits by resource."""
     strategy: str | None = None
 
     @classmethod
-    def of(cls, spec: PodSpec) -> Wish:
-        containers = ((c.role, tuple(sorted(c.wants.items()))) for c in spec.containers if c.wants)
-        return cls(
-            tuple(containers)[: MOST_CONTAINERS + 1],
-            spec.strategy.lower()[:64] if spec.strategy else None,
-        )
+    def of(cls, spec: PodSpec) -> PodRequest:
+        containers = [(c.role, tuple(sorted(c.wants.items()))) for c in spec.containers if c.wants]
+        # Both are cut short, since a request is kept for every pod in the cluster.
+        strategy = spec.strategy.lower()[:64] if spec.strategy else None
+        return cls(tuple(containers[: _MAX_CONTAINERS + 1]), strategy)
 
     @property
     def resources(self) -> set[str]:
@@ -86,18 +110,19 @@ class Wish(NamedTuple):
 
     @property
     def spec(self) -> PodSpec:
-        containers = (
+        """A nameless pod with this request."""
+        containers = tuple(
             ContainerSpec(name=str(n), role=role, wants=dict(wants))
             for n, (role, wants) in enumerate(self.containers)
         )
-        return PodSpec(
-            name=PodName("", ""), uid="", containers=(*containers,), strategy=self.strategy
-        )
+        return PodSpec(name=PodName("", ""), uid="", containers=containers, strategy=self.strategy)
 
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    after: State
+    """The verdict that a pod fits a node, with the placement that it would get."""
+
+    after: FreeDevices
     quality: Quality
     meets: frozenset[str]
     """The words of `devplugin/require` that hold."""
@@ -107,81 +132,170 @@ class Fit:
 
 
 @dataclass(frozen=True, slots=True)
-class Unknown:
+class CannotTell:
+    """The verdict that nothing is known. Such a node passes the filter, with a neutral score."""
+
     reason: str
 
 
-Verdict = Fit | NoFit | Unknown
+Verdict = Fit | NoFit | CannotTell
 
 
-def judge(state: State, wish: Wish) -> Verdict:
-    return remembered(state.shape, (state.free, wish), lambda: _judge(state, wish))
+class Judge:
+    """Gives verdicts, and remembers them: one depends only on the free devices and the request.
 
-
-def is_judged(state: State, wish: Wish) -> bool:
-    return (state.free, wish) in state.shape.notes
-
-
-def _judge(state: State, wish: Wish) -> Verdict:
-    shape, resources, spec = state.shape, state.shape.resources, wish.spec
-    if wish.resources.isdisjoint(resources.advertised):
-        return Unknown("its plugin offers nothing that the pod asks for")
-    if shape.third_party & {wish.strategy, *(o.strategy for o in resources.placeable.values())}:
-        return Unknown("its strategy has a third-party stage")
-    size = (
-        len(resources.machine.devices)
-        + sum(len(o.entries) for o in resources.placeable.values()) // 64
-    )
-    if len(wish.containers) > min(MOST_CONTAINERS, max(1, _MOST_WORK // size)):
-        return Unknown("a pod has too many containers to be judged on a node of this size")
-    held = forecast(spec, resources, shape.strategies, shape.manager, state.ids)
-    if isinstance(held, NoFit):
-        return held
-    running = [c for c in spec.containers if c.role is not Role.INIT] or spec.containers
-    devices = frozenset().union(
-        *(
-            all_devices(resources, Container(wants=c.wants, pod_spec=spec), held.get(c.name, {}))
-            for c in running
-        )
-    )
-    taken = merged(held.values())
-    after = state.less({r: Counter(int(candidate_of(i)) for i in taken[r]) for r in taken})
-    quality = Quality.of(resources.machine, devices)
-    meets = requirements.met(resources.machine, devices, quality)
-    if any(r.startswith("nvidia.com/") and r not in resources.advertised for r in wish.resources):
-        meets = frozenset(requirements.LACKING)  # another plugin chooses its GPUs, so who knows
-    ideal = judge(idle, wish) if state != (idle := State.of(shape)) else None
-    best = ideal.quality if isinstance(ideal, Fit) else quality
-    loss = tuple(a - b for a, b in zip(quality.locality, best.locality, strict=True))
-    harm = tuple(-each for each in _fragmentation(state, after, quality))
-    return Fit(after, quality, meets, best, (min(loss, (0,) * len(loss)), quality.locality, harm))
-
-
-def _fragmentation(before: State, after: State, quality: Quality) -> Iterable[int]:
-    """The gravest first: near NICs lost to others, groups broken into, and the room that was there.
-
-    Counting the GPU pairs that a group loses makes a pod finish a started group, on any node,
-    before it opens a whole one.
+    What it remembers is kept on the node's `Shape`, and so goes with the last node of that shape.
+    At `max_notes`, it forgets everything.
     """
-    shape, was, now = before.shape, before.idle, after.idle
-    machine = shape.resources.machine
-    nics_per_gpu = max(1, count_links(machine.nics) // max(1, len(machine.gpus)))
-    for share, used in (1, quality.gpudirect_pairs), (nics_per_gpu, quality.near_nics):
-        lost = _matched_nics(shape, was, share) - _matched_nics(shape, now, share)
-        yield max(0, lost - used)
-    for groups in remembered(shape, "groups", lambda: _gpu_groups(machine)):
-        yield sum(math.comb(len(g & was), 2) - math.comb(len(g & now), 2) for g in groups)
-    yield sum(map(sum, before.free[:1]))
+
+    def __init__(self, max_notes: int = 100_000) -> None:
+        self._max_notes = max_notes
+        self._notes = 0
+        self._shapes: WeakSet[Shape] = WeakSet()
+
+    def verdict(
+        self, free: FreeDevices, request: PodRequest, required: frozenset[str] = frozenset()
+    ) -> Verdict:
+        """Whether the pod fits. `required` holds its words of `devplugin/require`."""
+        key = free.units, request
+        verdict = self._remember(free.shape, key, lambda: self._place(free, request))
+        if isinstance(verdict, Fit) and (unmet := required - verdict.meets):
+            word = min(unmet)
+            return NoFit(reason=f"the pod requires {word}, and {_REQUIREMENTS[word]}")
+        return verdict
+
+    def knows(self, free: FreeDevices, request: PodRequest) -> bool:
+        """Whether this verdict is remembered, and so takes no time."""
+        return (free.units, request) in free.shape.notes
+
+    def interned(self, free: FreeDevices) -> FreeDevices:
+        """Returns one object for all equal ones, so that a thousand nodes can be told by `id`."""
+        return self._remember(free.shape, free.units, lambda: free)
+
+    def _remember(self, shape: Shape, key: Hashable, work_out: Callable[[], T]) -> T:
+        found: T | None = shape.notes.get(key)
+        if found is None:
+            found = work_out()
+            if self._notes >= self._max_notes:
+                self._notes = 0
+                for each in self._shapes:
+                    each.notes.clear()
+            self._notes += 1
+            self._shapes.add(shape)
+            shape.notes[key] = found
+        return found
+
+    def _place(self, free: FreeDevices, request: PodRequest) -> Verdict:
+        shape, resources, spec = free.shape, free.shape.resources, request.spec
+        if reason := _why_not_judged(shape, request):
+            return CannotTell(reason)
+        held = forecast(spec, resources, shape.strategies, shape.manager, free.ids)
+        if isinstance(held, NoFit):
+            return held
+        taken = merged(held.values())
+        after = free.less({r: Counter(int(candidate_of(i)) for i in taken[r]) for r in taken})
+
+        running = [c for c in spec.containers if c.role is not Role.INIT] or spec.containers
+        devices: frozenset[str] = frozenset()
+        for each in running:
+            container = Container(wants=each.wants, pod_spec=spec)
+            devices = devices.union(all_devices(resources, container, held.get(each.name, {})))
+        quality = Quality.of(resources.machine, devices)
+        meets = _requirements_met(resources.machine, devices, quality)
+        if any(
+            r.startswith("nvidia.com/") for r in request.resources - resources.advertised.keys()
+        ):
+            meets = frozenset(_REQUIREMENTS)  # another plugin chooses its GPUs, so who knows
+
+        idle = FreeDevices.of(shape)
+        ideal = self.verdict(idle, request) if free != idle else None
+        best = ideal.quality if isinstance(ideal, Fit) else quality
+        change = tuple(a - b for a, b in zip(quality.locality, best.locality, strict=True))
+        loss = min(change, (0,) * len(change))  # to beat the idle node earns nothing
+        harm = tuple(-each for each in self._fragmentation(free, after, quality))
+        return Fit(after, quality, meets, best, (loss, quality.locality, harm))
+
+    def _fragmentation(
+        self, before: FreeDevices, after: FreeDevices, quality: Quality
+    ) -> Iterable[int]:
+        """Yields what a placement costs later pods, the gravest first.
+
+        That is near NICs lost to other GPUs, groups broken into, and the room that was there.
+        Counting the GPU pairs that a group loses makes a pod finish a started group, on any node,
+        before it opens a whole one.
+        """
+        shape, was, now = before.shape, before.idle, after.idle
+        machine = shape.resources.machine
+
+        def matched(ids: frozenset[str], share: int) -> int:
+            return self._remember(shape, (ids, share), lambda: matched_nics(machine, ids, share))
+
+        full_share = max(1, int(nics_per_gpu(machine.nics, len(machine.gpus))))
+        for share, used in (1, quality.gpudirect_pairs), (full_share, quality.near_nics):
+            yield max(0, matched(was, share) - matched(now, share) - used)
+        for groups in self._remember(shape, "groups", lambda: _gpu_groups(machine)):
+            yield sum(math.comb(len(g & was), 2) - math.comb(len(g & now), 2) for g in groups)
+        yield sum(before.units[0]) if before.units else 0
 
 
-def _matched_nics(shape: Shape, ids: frozenset[str], share: int) -> int:
-    return remembered(
-        shape, (ids, share), lambda: matched_nics(shape.resources.machine, ids, share)
-    )
+def _why_not_judged(shape: Shape, request: PodRequest) -> str | None:
+    resources, placeable = shape.resources, shape.resources.placeable.values()
+    if request.resources.isdisjoint(resources.advertised):
+        return "its plugin offers nothing that the pod asks for"
+    if shape.third_party & {request.strategy, *(each.strategy for each in placeable)}:
+        return "its strategy has a third-party stage"
+    advertised_ids = sum(len(each.entries) for each in placeable)
+    work_per_container = len(resources.machine.devices) + advertised_ids // 64
+    if len(request.containers) > min(_MAX_CONTAINERS, max(1, _MAX_WORK // work_per_container)):
+        return "a pod has too many containers to be judged on a node of this size"
+    return None
 
 
 def _gpu_groups(machine: Machine) -> list[list[frozenset[str]]]:
-    """The derived levels, with the smallest groups first."""
+    """The GPUs' groups at each derived level, the level with the smallest groups first."""
     gpus = frozenset(gpu.id for gpu in machine.gpus)
     levels = [[group & gpus for group in level.groups] for level in machine.derived_levels()]
     return sorted(levels, key=lambda groups: max(map(len, groups), default=0))
+
+
+def parse_requirements(
+    text: str, source: str = "the annotation devplugin/require"
+) -> frozenset[str]:
+    """Returns the words of `devplugin/require`. Raises InputError for an unknown one."""
+    words = frozenset(text.lower().replace(",", " ").split())
+    if strangers := words - _REQUIREMENTS.keys():
+        message = unknown("word", printable(min(strangers)[:40]), _REQUIREMENTS)
+        raise InputError(f"{source}: {message}")
+    return words
+
+
+def _requirements_met(
+    machine: Machine, devices: frozenset[str], quality: Quality
+) -> frozenset[str]:
+    gpus = [gpu.id for gpu in machine.gpus if gpu.id in devices]
+    nics = len(devices) - len(gpus)
+    holds = {
+        "nvlink": len(components(gpus, lambda a, b: machine.nvlinks(a, b) > 0)) <= 1,
+        "same-numa": len({machine.numa_domain(machine.devices[d]) for d in devices}) <= 1,
+        "gpudirect": 0 < quality.gpudirect_pairs == min(len(gpus), nics),
+    }
+    return frozenset(word for word in holds if holds[word])
+
+
+def scores(verdicts: Mapping[str, Verdict]) -> dict[str, int]:
+    """Turns each node's verdict into the scheduler's score.
+
+    The nodes that come nearest to what they would give when idle score above neutral, and the
+    rest below.
+    """
+    fits = {id(each): each for each in verdicts.values() if isinstance(each, Fit)}
+    ranks = sorted({fit.rank for fit in fits.values()}, reverse=True)
+    best = [rank for rank in ranks if rank[0] == ranks[0][0]]
+    rest = ranks[len(best) :]
+    by_rank = {rank: max(_NEUTRAL_SCORE + 1, _BEST_SCORE - n) for n, rank in enumerate(best)}
+    by_rank |= {rank: max(0, _NEUTRAL_SCORE - 1 - n) for n, rank in enumerate(rest)}
+    by_fit = {key: by_rank[fit.rank] for key, fit in fits.items()}  # a rank is slow to hash
+    return {
+        name: _NEUTRAL_SCORE if isinstance(each, CannotTell) else by_fit.get(id(each), 0)
+        for name, each in verdicts.items()
+    }

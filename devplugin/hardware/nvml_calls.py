@@ -9,7 +9,7 @@ import pynvml
 
 from devplugin.hardware.messages import FarEnd, Identity, Link
 from devplugin.model import RecoveryAction, Vitals
-from devplugin.model.pci import pci_address
+from devplugin.model.devices import pci_address
 
 _GPU_IS_SICK = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _NO_SUCH_THING = (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_SUPPORTED)

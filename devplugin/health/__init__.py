@@ -1,6 +1,5 @@
 """Judges the hardware's readings: which devices are out of service, why, and until when."""
 
-from devplugin.health.saved import Saved
-from devplugin.health.tracker import Tracker
+from devplugin.health.tracker import Saved, Tracker
 
 __all__ = ["Saved", "Tracker"]

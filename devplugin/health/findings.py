@@ -1,17 +1,94 @@
-"""What is wrong with a device at this moment, gravest first. Nothing here remembers."""
+"""What is wrong with a device at this moment, by its readings and its Xids."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median_low
 
-from devplugin.config import Health
-from devplugin.health import xids
-from devplugin.health.saved import History
+from msgspec import Struct, structs
+
+from devplugin.config import Health, XidAction, Xids
 from devplugin.model import LinkLayer, Nic, Port, RecoveryAction, Vitals
+
+CONTAINED_MEMORY_ERROR = 94
+
+# What each Xid means for its GPU, after the immediate actions in NVIDIA's Xid catalogue.
+_XID_ROWS: tuple[tuple[XidAction, str, tuple[int, ...]], ...] = (
+    ("ignore", "an application's work failed", (8, 11, 13, 25, 31, 32, 43, 69, 80)),
+    ("ignore", "a copy engine failed a job", (39, 40, 41, 70, 71, 72, 75, 76, 77, 85)),
+    ("ignore", "a copy engine failed a job", tuple(range(126, 136))),
+    ("ignore", "a media engine failed a job", (60, 68, 82, 83, 84, 86, 88, 89, 139)),
+    ("ignore", "a media engine failed a job", tuple(range(96, 106))),
+    ("ignore", "a memory error was confined to one application", (CONTAINED_MEMORY_ERROR,)),
+    ("ignore", "a notice of memory wear or repair", (63, 92, 93, 157, 160, 161)),
+    ("ignore", "a notice that needs no action", (37, 38, 44, 66, 67, 106, 107, 121, 137, 141)),
+    ("ignore", "a notice that needs no action", (152, 153, 162, 163, 164, 165)),
+    # The Xid that these accompany, or the polled recovery action, decides.
+    ("ignore", "a sequel to another event", (45, 154, 171, 172)),
+    # Whether these are fatal is in registers that NVML's event leaves out. If one is, the
+    # recovery action says so before the hold-down ends.
+    ("hold", "an NVLink error", (74, *range(144, 151))),
+    ("reset", "memory is corrupt or cannot be repaired", (48, 64, 95, 140)),
+    ("reset", "the GPU timed out", (46, 109, 158)),
+    ("reset", "the GPU's firmware stopped or failed", (62, 119, 120, 143)),
+    ("reset", "the GPU dropped off the PCIe bus", (79,)),
+    ("reset", "a power cable is not connected", (54,)),
+    ("reset", "a security or key fault", (110, 151)),
+    ("reset", "a link cannot be used", (136, 155)),
+    ("reset", "part of the GPU is being retired", (156,)),
+)
+XIDS = {number: (action, meaning) for action, meaning, numbers in _XID_ROWS for number in numbers}
+
+
+def xid_action(number: int, overrides: Xids) -> XidAction:
+    """What an Xid does to its GPU: the config's choice, or else the table's."""
+    if number in overrides.ignore:
+        return "ignore"
+    if number in overrides.hold:
+        return "hold"
+    if number in overrides.reset:
+        return "reset"
+    return XIDS[number][0] if number in XIDS else overrides.unknown
+
+
+def describe_xid(number: int) -> str:
+    return f"Xid {number} ({XIDS[number][1]})" if number in XIDS else f"Xid {number}"
+
+
+_RESETS = (RecoveryAction.RESET, RecoveryAction.REBOOT, RecoveryAction.DRAIN_AND_RESET)
+
+
+class History(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+    """What has happened to one GPU since its last reset."""
+
+    xids: dict[int, float] = {}
+    """Those that need a reset, each with the Unix time of its first occurrence."""
+    contained: bool = False
+    """It had a contained memory error, which accounts for an ECC count."""
+    had_ecc: bool = False
+    had_reset_action: bool = False
+
+    def after(self, vitals: Vitals) -> "History":
+        """Returns the history once `vitals` are seen. It starts afresh if they show a reset.
+
+        NVML has no event for a reset. It shows as a symptom that was there and is gone.
+        """
+        if vitals.lost or vitals.error:
+            return self
+        was_reset = (self.had_ecc and vitals.uncorrected_ecc == 0) or (
+            self.had_reset_action and vitals.recovery_action is RecoveryAction.NONE
+        )
+        history = History() if was_reset else self
+        return structs.replace(
+            history,
+            had_ecc=history.had_ecc or bool(vitals.uncorrected_ecc),
+            had_reset_action=history.had_reset_action or vitals.recovery_action in _RESETS,
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One thing that is wrong with a device: a short reason, what was seen, and the cure."""
+
     reason: str
     seen: str
     cure: str = ""
@@ -40,11 +117,12 @@ _RECOVERY = {
 
 
 def of_gpu(vitals: Vitals, history: History) -> Iterator[Finding]:
+    """Yields what is wrong with a GPU, gravest first."""
     if vitals.lost:
         yield Finding("lost", "the driver cannot reach the GPU", "reset it or reboot the node")
     for number, since in history.xids.items():
         cure = f"{_RESET}, then run `devplugin clear` if it stays out"
-        yield Finding("xid", xids.describe(number), cure, xid=number, since=since)
+        yield Finding("xid", describe_xid(number), cure, xid=number, since=since)
     if vitals.error:
         yield Finding("unresponsive", f"NVML cannot poll the GPU: {vitals.error}")
         return
@@ -66,7 +144,7 @@ def of_gpu(vitals: Vitals, history: History) -> Iterator[Finding]:
         yield Finding("nvlink_down", seen, fault=False)
 
 
-Kind = tuple[str | None, str | None, frozenset[LinkLayer]]
+_NicKind = tuple[str | None, str | None, frozenset[LinkLayer]]
 
 
 def of_nic(
@@ -75,9 +153,12 @@ def of_nic(
     *,
     described: bool,
     best: Mapping[int, float],
-    usual: Mapping[Kind, float],
+    usual: Mapping[_NicKind, float],
 ) -> Iterator[Finding]:
-    """`best` is the highest rate seen on each of its ports; `usual` is from `usual_rates`."""
+    """Yields what is wrong with a NIC, gravest first.
+
+    `best` is the highest rate seen on each of its ports; `usual` is from `usual_rates`.
+    """
     down = [port for port in nic.ports if not port.active]
     if down and len(down) == len(nic.ports):
         yield Finding("link_down", _states(down), "check the cable and the switch")
@@ -86,24 +167,26 @@ def of_nic(
     if 0 < len(down) < len(nic.ports):
         yield Finding("port_down", _states(down), fault=settings.port_down == "unhealthy")
     for port in nic.ports:
-        if port.active and 0 < port.rate_gbps < (was := best.get(port.number, 0)):
+        was = best.get(port.number, 0)
+        if port.active and 0 < port.rate_gbps < was:
             seen = f"port {port.number} runs at {port.rate_gbps:g} Gb/s, down from {was:g}"
             yield Finding("low_rate", seen, fault=False)
-    if 0 < (rate := _rate(nic)) < (others := usual.get(_kind(nic), 0)):
+    rate, others = _rate(nic), usual.get(_kind(nic), 0)
+    if 0 < rate < others:
         seen = f"it runs at {rate:g} Gb/s, and most NICs of its model at {others:g}"
         yield Finding("low_rate", seen, fault=False)
 
 
-def usual_rates(nics: Iterable[Nic]) -> dict[Kind, float]:
+def usual_rates(nics: Iterable[Nic]) -> dict[_NicKind, float]:
     """For each model and link layer, the rate that more than half of the working NICs reach."""
-    rates: dict[Kind, list[float]] = {}
+    rates: dict[_NicKind, list[float]] = {}
     for nic in nics:
         if nic.model and (rate := _rate(nic)):
             rates.setdefault(_kind(nic), []).append(rate)
     return {kind: median_low(each) for kind, each in rates.items()}
 
 
-def _kind(nic: Nic) -> Kind:
+def _kind(nic: Nic) -> _NicKind:
     return nic.vendor, nic.model, nic.link_layers
 
 

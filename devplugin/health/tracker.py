@@ -1,15 +1,14 @@
-"""Turns a series of snapshots into one verdict for each device."""
+"""Turns a series of hardware snapshots into one condition for each device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from devplugin.config import Health
-from devplugin.health import findings, xids
-from devplugin.health.findings import Finding
-from devplugin.health.hold_down import HoldDown
-from devplugin.health.saved import History, Saved
+from devplugin.health import findings
+from devplugin.health.findings import NO_DRIVER, Finding, History, describe_xid, xid_action
 from devplugin.model import (
     Absence,
     Condition,
@@ -22,23 +21,91 @@ from devplugin.model import (
     Vitals,
 )
 
+# How a sound device looks while the node boots.
+_COMING_UP = frozenset({"link_down", "port_down", "no_uverbs", "fabric_not_ready"})
+_MOST_DOUBLINGS = 32
+
 
 @dataclass(slots=True)
-class _Watch:
+class _HoldDown:
+    """Keeps one device out for a while after its fault clears, and longer each time it relapses."""
+
+    cause: Finding | None = None
+    """The latest fault, until the device is back in service."""
+    _came_up: bool = False
+    _quiet_seconds: float | None = None
+    """Seconds since the fault cleared, or since the device returned. None while the fault lasts."""
+    _strikes: int = 0
+
+    def step(self, faults: list[Finding], elapsed: float, settings: Health) -> Finding | None:
+        """What keeps the device out now, `elapsed` seconds after the last step."""
+        if NO_DRIVER in faults:  # no fault of the GPU's, which will come up anew with the driver
+            self._came_up = False
+            return NO_DRIVER
+        if not self._came_up and faults and all(f.reason in _COMING_UP for f in faults):
+            return faults[0]
+        self._came_up = True
+        self._quiet_seconds = 0 if self._quiet_seconds is None else self._quiet_seconds + elapsed
+        base = settings.hold_down_seconds
+        cap = max(base, settings.max_hold_down_seconds)
+        if self.cause is None and cap:
+            forgiven, self._quiet_seconds = divmod(self._quiet_seconds, cap)
+            self._strikes = max(0, self._strikes - int(forgiven))
+        if faults:
+            # Only a fault in service is a strike, or one burst of Xids would reach the cap.
+            if self.cause is None and self._strikes < _MOST_DOUBLINGS and self._length(base) < cap:
+                self._strikes += 1
+            self.cause, self._quiet_seconds = faults[0], None
+            return self.cause
+        if self.cause is None:
+            return None
+        if self._quiet_seconds < (length := min(self._length(base), cap)):
+            return replace(self.cause, cure=f"that is over, and it returns after {length:g} s")
+        self.cause, self._quiet_seconds = None, 0
+        return None
+
+    def pardon(self) -> None:
+        """Takes back the latest fault, which has turned out to be none."""
+        self.cause, self._strikes = None, max(0, self._strikes - 1)
+
+    def _length(self, base: float) -> float:
+        return base * 2.0 ** (self._strikes - 1)
+
+
+class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+    """The health that is stored across restarts, because polling would find it late or never."""
+
+    version: Literal[1]
+    boot_id: str
+    gpus: dict[str, History]
+    """By ID."""
+    vitals: dict[str, Vitals] = {}
+    """The last readings of the GPUs whose readings show a fault, by ID."""
+    cordoned: dict[str, str] = {}
+    """The ID that each GPU name in `health.cordon` first stood for."""
+
+
+@dataclass(slots=True)
+class _Tracked:
     """What is remembered of one device, for the life of this process."""
 
-    hold_down: HoldDown = field(default_factory=HoldDown)
+    hold_down: _HoldDown = field(default_factory=_HoldDown)
     best_rates: dict[int, float] = field(default_factory=dict)
     condition: Condition | None = None
 
 
 class Tracker:
+    """Decides which devices are unhealthy or degraded. Call `assess` with each new snapshot.
+
+    `saved` is an earlier process's, and is used only if the node has not rebooted since.
+    """
+
     def __init__(self, saved: Saved | None, boot_id: str) -> None:
         self._boot_id = boot_id
         if not saved or saved.boot_id != boot_id:
             saved = Saved(version=1, boot_id=boot_id, gpus={})
         self._histories, self._cordoned = dict(saved.gpus), saved.cordoned
-        self._watches: dict[str, _Watch] = {}
+        self._tracked: dict[str, _Tracked] = {}
         self._vitals: Mapping[str, Vitals] = {}
         self._no_driver = False
         self._serial = -1
@@ -46,6 +113,7 @@ class Tracker:
 
     @property
     def saved(self) -> Saved:
+        """What to store for the next process."""
         gpus = {gpu: h for gpu, h in self._histories.items() if h.xids or h.contained}
         vitals = {
             gpu: replace(each, nvlinks=0, most_nvlinks=0)
@@ -58,7 +126,7 @@ class Tracker:
 
     def clear(self, device_id: str) -> None:
         """Forgets a device's faults, hold-down and best rates. A cause still present returns."""
-        self._watches.pop(device_id, None)
+        self._tracked.pop(device_id, None)
         if history := self._histories.get(device_id):
             self._histories[device_id] = structs.replace(history, xids={})
 
@@ -67,48 +135,52 @@ class Tracker:
     ) -> Mapping[str, Condition]:
         """The devices with something wrong. `held` is what pods hold, or None if unknown."""
         # Time is summed, so that a clock set back does not stretch a hold-down.
-        elapsed, self._then = 0 if self._then is None else max(0, now - self._then), now
+        elapsed = 0 if self._then is None else max(0, now - self._then)
+        self._then = now
         machine = snapshot.machine
-        self._watches = {each: self._watches.get(each) or _Watch() for each in machine.devices}
+        self._tracked = {each: self._tracked.get(each) or _Tracked() for each in machine.devices}
         self._take_vitals(snapshot)
         passing = self._take_xids(snapshot, settings, now)
         usual = findings.usual_rates(nic for nic in machine.nics if nic.id not in snapshot.absent)
         cordon = self._pin_cordon(machine, settings)
 
         for device in machine.devices.values():
-            watch, absence = self._watches[device.id], snapshot.absent.get(device.id)
-            gone = (
-                findings.NO_DRIVER
-                if self._no_driver and isinstance(device, Gpu)
-                else findings.MISSING
-            )
-            found = [gone] if absence is Absence.MISSING else []
+            tracked, absence = self._tracked[device.id], snapshot.absent.get(device.id)
+            found = []
+            if absence is Absence.MISSING:
+                driver_is_down = self._no_driver and isinstance(device, Gpu)
+                found.append(NO_DRIVER if driver_is_down else findings.MISSING)
             if not isinstance(device, Nic):
                 vitals = self._vitals.get(device.id, Vitals())
                 found += findings.of_gpu(vitals, self._history(device.id))
             elif absence is None:
-                best = _raise_best(watch.best_rates, device)
+                best = _raise_best(tracked.best_rates, device)
                 found += findings.of_nic(
                     device, settings, described=snapshot.described, best=best, usual=usual
                 )
             faults = [finding for finding in found if finding.fault]
             if not faults and device.id in passing:  # an event is over as soon as it is seen
-                watch.hold_down.step([passing[device.id]], elapsed, settings)
-            worst = watch.hold_down.step(faults, elapsed, settings)
+                tracked.hold_down.step([passing[device.id]], elapsed, settings)
+            worst = tracked.hold_down.step(faults, elapsed, settings)
             if not worst and absence is Absence.HIDDEN and held is not None:
                 worst = None if device.id in held else findings.HIDDEN
             worst = worst or next(iter(found), None)
             if _is_named(device, cordon):
                 also = f" (besides, {worst.seen})" if worst else ""
                 worst = Finding("cordoned", f"listed in health.cordon{also}", "remove it there")
-            watch.condition = _condition(worst, watch.condition, now) if worst else None
-        return {each: watch.condition for each, watch in self._watches.items() if watch.condition}
+            tracked.condition = _condition(worst, tracked.condition, now) if worst else None
+        return {
+            each: tracked.condition for each, tracked in self._tracked.items() if tracked.condition
+        }
 
     def _history(self, gpu: str) -> History:
         return self._histories.get(gpu) or History()
 
     def _pin_cordon(self, machine: Machine, settings: Health) -> set[str]:
-        """A GPU's name is NVML's index, which passes to the next GPU when one leaves the list."""
+        """Returns `health.cordon` with each GPU name replaced by the ID that it first stood for.
+
+        A GPU's name is NVML's index, which passes to the next GPU when one leaves the list.
+        """
         references = {reference.lower() for reference in settings.cordon}
         ids = {gpu.name.lower(): gpu.id for gpu in machine.gpus} | self._cordoned
         self._cordoned = {name: gpu for name, gpu in ids.items() if name in references}
@@ -128,37 +200,39 @@ class Tracker:
             if xid.serial <= self._serial:
                 continue
             self._serial, history = xid.serial, self._history(xid.gpu)
-            action = xids.action(xid.number, settings.xids)
+            action = xid_action(xid.number, settings.xids)
             if action == "hold":
-                passing[xid.gpu] = Finding("xid", xids.describe(xid.number), xid=xid.number)
+                passing[xid.gpu] = Finding("xid", describe_xid(xid.number), xid=xid.number)
             if action == "reset" and xid.number not in history.xids:
                 history = structs.replace(history, xids=history.xids | {xid.number: now})
-            if xid.number == xids.CONTAINED_MEMORY_ERROR:
+            if xid.number == findings.CONTAINED_MEMORY_ERROR:
                 history = structs.replace(history, contained=True)
             self._histories[xid.gpu] = history
         self._drop_excused(settings)
         return passing
 
     def _drop_excused(self, settings: Health) -> None:
-        """The operator may overrule an Xid later, and a poll may see an error before its Xid 94."""
+        """Ends the faults that no longer count.
+
+        The operator may overrule an Xid later, and a poll may see an error before its Xid 94.
+        """
         for gpu, history in self._histories.items():
             kept = {
                 number: since
                 for number, since in history.xids.items()
-                if xids.action(number, settings.xids) == "reset"
+                if xid_action(number, settings.xids) == "reset"
             }
             self._histories[gpu] = structs.replace(history, xids=kept)
-        for device, watch in self._watches.items():
-            if cause := watch.hold_down.cause:
-                ignored = (
-                    cause.xid is not None and xids.action(cause.xid, settings.xids) == "ignore"
-                )
+        for device, tracked in self._tracked.items():
+            if cause := tracked.hold_down.cause:
+                ignored = cause.xid is not None and xid_action(cause.xid, settings.xids) == "ignore"
                 memory = cause.reason in ("ecc", "remap_pending")
                 if ignored or (memory and self._history(device).contained):
-                    watch.hold_down.pardon()
+                    tracked.hold_down.pardon()
 
 
 def _raise_best(best: dict[int, float], nic: Nic) -> dict[int, float]:
+    """Records the highest rate seen on each port in `best`, and returns it."""
     for port in nic.ports:
         if port.active:  # a port that is down reports a made-up rate
             best[port.number] = max(best.get(port.number, 0), port.rate_gbps)
@@ -170,7 +244,8 @@ def _is_named(device: Device, references: set[str]) -> bool:
 
 
 def _condition(finding: Finding, before: Condition | None, now: float) -> Condition:
-    healthy, since = not finding.fault, now if finding.since is None else finding.since
+    healthy = not finding.fault
+    since = now if finding.since is None else finding.since
     condition = Condition(
         healthy=healthy, reason=finding.reason, detail=finding.detail, since=since
     )

@@ -1,10 +1,18 @@
 """Frozen values that every other package shares."""
 
-from devplugin.model.devices import Device, DmaFunction, Gpu, LinkLayer, MigInstance, Nic, Port
+from devplugin.model.devices import (
+    Device,
+    Distance,
+    DmaFunction,
+    Gpu,
+    LinkLayer,
+    MigInstance,
+    Nic,
+    Port,
+)
 from devplugin.model.errors import InputError
 from devplugin.model.machine import AffinityLevel, Machine
 from devplugin.model.numa import TopologyManager
-from devplugin.model.pci import Distance
 from devplugin.model.pods import (
     Container,
     ContainerSpec,

@@ -1,17 +1,37 @@
-"""GPUs and NICs. What a source does not say stays None or empty; nothing is guessed."""
+"""GPUs and NICs, and how far apart they are on the PCI tree.
 
+What a source does not say stays None or empty; nothing is guessed.
+"""
+
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
+
+_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+
+# What a GPU's product name tells, and NVML does not.
+CONSUMER = re.compile(r"GeForce|TITAN")
+"""These have no GPUDirect RDMA."""
+
+ON_GRACE = re.compile(r"\bG[HB]\d")
+"""Their data goes over NVLink-C2C, not their PCIe link."""
+
+ON_A_BOARD = re.compile(r"SXM|HBM3$|\b(H20|H200|H800|G?B[23]00)$")
+"""These always have NVLink. From Hopper on, their names do not say SXM."""
 
 
 class LinkLayer(StrEnum):
+    """The kind of network that an RDMA port is on."""
+
     INFINIBAND = "infiniband"
     ETHERNET = "ethernet"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Device:
+    """What GPUs and NICs have in common: their names, and their place on the PCI tree."""
+
     id: str
     """What the kubelet knows it by: `GPU-<uuid>`, a NIC's PCI address, or else its name."""
     name: str
@@ -29,6 +49,8 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MigInstance:
+    """One slice of a GPU that is in MIG mode."""
+
     id: str
     """`MIG-<uuid>`."""
     index: int
@@ -41,6 +63,8 @@ class MigInstance:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Gpu(Device):
+    """A physical NVIDIA GPU."""
+
     index: int
     """NVML's index, which can change from boot to boot."""
     minor: int | None = None
@@ -57,6 +81,8 @@ class Gpu(Device):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Port:
+    """One port of an RDMA NIC, with its states as sysfs spells them."""
+
     number: int
     state: str = "ACTIVE"
     physical_state: str = "LinkUp"
@@ -116,5 +142,59 @@ class Nic(Device):
 
 
 def count_links(devices: Iterable[Device]) -> int:
-    """The NICs among `devices`, with a PF and its VFs counted as one."""
+    """Counts the NICs among `devices`, with a PF and its VFs as one."""
     return len({device.link for device in devices if isinstance(device, Nic)})
+
+
+class Distance(IntEnum):
+    """The PCIe path between two devices, in `nvidia-smi`'s names. GPUDirect works up to PXB."""
+
+    PIX = 1  # through one PCIe switch
+    PXB = 2  # through several
+    PHB = 3  # through a host bridge
+    NODE = 4  # between the host bridges of one NUMA node
+    SYS = 5  # between NUMA nodes
+
+
+def nics_per_gpu(nics: Iterable[Device], gpus: int) -> float:
+    """How many of `nics` there are for each of so many GPUs, with a PF and its VFs as one."""
+    return count_links(nics) / max(1, gpus)
+
+
+def pci_address(text: str) -> str | None:
+    """`text` as sysfs spells it (NVML writes `00000000:1B:00.0`), or None if it is no address."""
+    match = _ADDRESS.fullmatch(text.strip().lower())
+    return f"{int(match[1] or '0', 16):04x}:{match[2]}" if match else None
+
+
+def pci_distance(one: Device, other: Device) -> Distance:
+    """How far data travels between two devices."""
+    a, b = _dma_origin(one), _dma_origin(other)
+    shared = 0
+    for ours, theirs in zip(a.pci_bridges, b.pci_bridges, strict=False):
+        if ours != theirs:
+            break
+        shared += 1
+    if shared > 1:
+        # A switch is an upstream bridge with one downstream bridge for each of its ports.
+        below = max(len(a.pci_bridges), len(b.pci_bridges)) - shared
+        return Distance.PIX if below <= 1 else Distance.PXB
+    if a.numa_node != b.numa_node:
+        return Distance.SYS
+    return Distance.PHB if shared else Distance.NODE
+
+
+def _dma_origin(device: Device) -> Device | DmaFunction:
+    return device.dma_function if isinstance(device, Nic) and device.dma_function else device
+
+
+def pci_order(device: Device) -> tuple[bool, list[str]]:
+    """A sort key: by address, then those without one by name."""
+    if device.pci_address:
+        return False, [device.pci_address.zfill(16), device.id]
+    return True, name_order(device)
+
+
+def name_order(device: Device) -> list[str]:
+    """A sort key that puts `mlx5_2` before `mlx5_10`."""
+    return [part.zfill(16) if part.isdigit() else part for part in re.split(r"(\d+)", device.name)]

@@ -1,4 +1,4 @@
-"""The one error that people see."""
+"""The error for bad input, and the wording of messages that quote outside text."""
 
 import difflib
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """With line breaks and terminal escapes spelled out."""
+    """Returns `text` with its line breaks and terminal escapes spelled out."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from devplugin.model.devices import Device, Gpu, Nic
-from devplugin.model.pci import Distance, pci_distance, pci_order
+from devplugin.model.devices import Device, Distance, Gpu, Nic, pci_distance, pci_order
+from devplugin.model.errors import InputError
+from devplugin.model.ids import UNIT_MARK
 
 PCIE_SWITCH, NVLINK_ISLAND, NUMA_NODE = "pcie_switch", "nvlink_island", "numa_node"
 DERIVED_LEVELS = (PCIE_SWITCH, NVLINK_ISLAND, NUMA_NODE)
 
+# Limits on a machine that a file or a node's report describes.
+MAX_DEVICES = 1024
+MAX_NVLINKS = 999
+MAX_NAME = 63  # the kubelet's limit on a device ID
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class AffinityLevel:
-    """Disjoint groups of device IDs. A device may be in none."""
+    """One way to group devices, such as by NUMA node: disjoint sets of IDs. A device may be in
+    none.
+    """
 
     name: str
     groups: tuple[frozenset[str], ...]
@@ -24,7 +32,10 @@ class AffinityLevel:
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """Made by `Machine.build`. Devices are in PCI order, and are referred to by their IDs."""
+    """One node's GPUs and NICs, with the PCIe distance and the NVLinks between each pair.
+
+    Make one with `Machine.build`. Devices are in PCI order, and are referred to by their IDs.
+    """
 
     gpus: tuple[Gpu, ...]
     nics: tuple[Nic, ...]
@@ -140,3 +151,19 @@ def components(ids: Sequence[str], joined: Callable[[str, str], bool]) -> list[f
             rest = [other for other in rest if other not in near]
         found.append(frozenset(component))
     return found
+
+
+def check_count(devices: Collection[object]) -> None:
+    """Refuses a described machine that has too many devices."""
+    if len(devices) > MAX_DEVICES:
+        raise InputError(f"{len(devices)} devices are more than the limit of {MAX_DEVICES}")
+
+
+def check_name(name: str, place: str) -> None:
+    """Refuses a device ID or name that is unsafe in a comma-separated variable, or in an ID."""
+    plain = name.isprintable() and not any(mark in name for mark in (" ", ",", UNIT_MARK))
+    if not (plain and 0 < len(name) <= MAX_NAME):
+        raise InputError(
+            f"{place}: {name[: MAX_NAME + 1]!r} cannot name a device; use 1 to {MAX_NAME} "
+            "printable characters, without spaces, commas or '::'"
+        )

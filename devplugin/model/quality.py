@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from devplugin.model.devices import Gpu, Nic
+from devplugin.model.devices import Distance, Gpu, Nic
 from devplugin.model.machine import Machine, numa_domain
-from devplugin.model.pci import Distance
 
 _Reach = Sequence[Sequence[Distance]]
 """A row for each GPU, with its distance to each NIC."""
@@ -18,7 +17,7 @@ _Reach = Sequence[Sequence[Distance]]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Quality:
-    """The criteria of `topology`, in the order in which it compares them.
+    """How good a set of GPUs and NICs is: the criteria of `topology`, most important first.
 
     *Near* is PXB or nearer. The fields with a default may be absent from an older plugin's status.
     """
@@ -46,6 +45,7 @@ class Quality:
 
     @classmethod
     def of(cls, machine: Machine, device_ids: Iterable[str]) -> Quality:
+        """Measures the devices with these IDs."""
         gpus, nics, reach = _devices(machine, device_ids)
         pairs = [(a.id, b.id) for a, b in itertools.combinations(gpus, 2)]
         links = [machine.nvlinks(*pair) for pair in pairs]
@@ -70,12 +70,12 @@ class Quality:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        """Greater is better."""
+        """The criteria as one sort key. Greater is better."""
         return (*self.locality, self.gpus_with_near_nic, -self.nic_distance, self.rate_gbps)
 
     @property
     def locality(self) -> tuple[float, ...]:
-        """The leading part of `rank`."""
+        """The leading part of `rank`, by which different nodes are compared."""
         return (
             self.nvlink_pairs,
             self.nvlinks,
@@ -139,4 +139,5 @@ def _matching(reach: _Reach, limit: Distance, share: int = 1) -> int:
                 return True
         return False
 
-    return sum(augment(gpu, set()) for gpu, nics in enumerate(near) for _ in nics[:share])
+    turns = [gpu for gpu, nics in enumerate(near) for _ in range(min(share, len(nics)))]
+    return sum(augment(gpu, set()) for gpu in turns)

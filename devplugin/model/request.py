@@ -54,7 +54,7 @@ class Demand:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Request:
-    """Everything that is to be placed together."""
+    """What a strategy is asked: all the resources of one container, to be placed together."""
 
     machine: Machine
     demands: tuple[Demand, ...]
@@ -66,6 +66,8 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Placement:
+    """A binder's answer: which candidates the container gets."""
+
     grants: Mapping[str, Mapping[str, int]]
     """Units by resource and candidate ID."""
     optimal: bool = False

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from devplugin import kube
-from devplugin.config.fleet import DEFAULT, LABEL, NVIDIA_LABEL, config_name, pick
+from devplugin.config.named import DEFAULT, LABEL, NVIDIA_LABEL, config_name, pick
 from devplugin.kube.objects import Mirrored, NodeObject
 from devplugin.model import InputError
 from devplugin.system.files import read_folder, read_text

@@ -8,8 +8,8 @@ advertised.
 import zlib
 from collections.abc import Iterable, Iterator
 
+from devplugin.model.devices import pci_address
 from devplugin.model.ids import candidate_of, is_share_id
-from devplugin.model.pci import pci_address
 from devplugin.node.allocations import Allocation, Allocations
 from devplugin.resources import AdvertisedDevice, AdvertisedResource, Mode, Resources
 

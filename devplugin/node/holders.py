@@ -11,8 +11,8 @@ from pathlib import Path
 
 from devplugin.kube.podresources import PodResources
 from devplugin.model import Listing, Machine
+from devplugin.model.devices import pci_address
 from devplugin.model.ids import candidate_of, is_share_id
-from devplugin.model.pci import pci_address
 from devplugin.node.allocations import Allocation, Allocations
 from devplugin.node.store import AllocationStore
 from devplugin.node.timeouts import NodeTimeouts

@@ -18,7 +18,7 @@ from devplugin.node.timeouts import NodeTimeouts
 from devplugin.placement import warm_up
 from devplugin.resources import Resources, build_resources
 from devplugin.strategy.registry import Strategies
-from devplugin.topology.nccl_tree import NcclTree
+from devplugin.topology.nccl import NcclTree
 from devplugin.topology.overlay import overlay
 
 _HELD_ELSEWHERE = "a pod holds it as {}, in a way that is no longer offered; it waits for that pod"

@@ -12,7 +12,7 @@ from devplugin.model.ids import candidate_of
 from devplugin.model.machine import components
 from devplugin.resources import ACCOMPANYING, Resources
 from devplugin.resources.advertised import is_healthy
-from devplugin.strategy.binders.topology import Topology
+from devplugin.strategy.binders import Topology
 
 Ids = Mapping[str, Iterable[str]]
 

@@ -19,7 +19,7 @@ from devplugin.placement.candidates import (
 from devplugin.placement.companions import all_devices, fixed_demands
 from devplugin.placement.request import Cause, ContainerRequest, Decision, Fallback
 from devplugin.resources import Mode, Resources
-from devplugin.strategy.binders.topology import Topology
+from devplugin.strategy.binders import Topology
 from devplugin.strategy.pipeline import Strategy, bind, prepare
 from devplugin.strategy.registry import compose
 

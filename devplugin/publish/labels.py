@@ -4,11 +4,11 @@ import itertools
 import re
 from collections.abc import Mapping, Set
 
-from devplugin.config.fleet import LABEL as CONFIG
+from devplugin.config.named import LABEL as CONFIG
 from devplugin.kube import objects
 from devplugin.kube.objects import MANAGER, NODES, Write
 from devplugin.model import Machine, Nic, NvmlState, Snapshot
-from devplugin.model.pci import Distance
+from devplugin.model.devices import Distance
 from devplugin.node.state import Node
 from devplugin.publish.publisher import Plan, seen_node
 from devplugin.resources import Resources

@@ -20,7 +20,7 @@ from devplugin.model import (
     Port,
     Request,
 )
-from devplugin.strategy.protocols import Binder, Filter, Sorter, SortKey
+from devplugin.strategy.pipeline import Binder, Filter, Sorter, SortKey
 
 __all__ = [
     "AffinityLevel",

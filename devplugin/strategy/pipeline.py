@@ -1,17 +1,48 @@
-"""Runs a request through filters, sorters and a binder, and checks what comes out."""
+"""The three kinds of stage, and the pipeline that runs a request through them.
+
+A stage is a class. It is made once for each config, with its `options` as keyword arguments, and
+may raise ValueError or TypeError to refuse them. Its method is synchronous and keeps no state.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from devplugin.model import Candidate, Demand, NoFit, Placement, Request
-from devplugin.strategy.protocols import Binder, Filter, Sorter
+
+SortKey = float | str | tuple["SortKey", ...]
 
 S = TypeVar("S")
 
 
+@runtime_checkable
+class Filter(Protocol):
+    """A stage that drops candidates."""
+
+    def keep(self, candidate: Candidate, request: Request) -> bool:
+        """Whether `candidate` may be granted. Not asked about one that must be included."""
+
+
+@runtime_checkable
+class Sorter(Protocol):
+    """A stage that orders the candidates, and breaks the ties of the sorters before it."""
+
+    def key(self, candidate: Candidate, request: Request) -> SortKey:
+        """Lower comes first."""
+
+
+@runtime_checkable
+class Binder(Protocol):
+    """The last stage, which picks the placement."""
+
+    def bind(self, request: Request) -> Placement | NoFit:
+        """Grants each demand exactly its units, `must_include` among them, or says why not."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Named(Generic[S]):
+class NamedStage(Generic[S]):
+    """A stage, with the name that the config gives it."""
+
     name: str
     stage: S
     third_party: bool
@@ -19,10 +50,12 @@ class Named(Generic[S]):
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
+    """A named pipeline of filters, sorters and one binder."""
+
     name: str
-    filters: tuple[Named[Filter], ...]
-    sorters: tuple[Named[Sorter], ...]
-    binder: Named[Binder]
+    filters: tuple[NamedStage[Filter], ...]
+    sorters: tuple[NamedStage[Sorter], ...]
+    binder: NamedStage[Binder]
 
     @property
     def third_party(self) -> bool:
@@ -41,20 +74,26 @@ class Step:
 
 
 class Nonsense(Exception):
-    """A binder's answer does not meet the request."""
+    """A binder's answer does not meet the request. The name shows in logs and Events."""
 
 
 def prepare(
     request: Request, strategies: Mapping[str, Sequence[Strategy]]
 ) -> tuple[Request, tuple[Step, ...]]:
-    """Applies to each resource its strategies: the last one's filters first, its sorters last."""
+    """Filters and sorts each resource's candidates, and records every step for `explain`.
+
+    Of several strategies for one resource, the last one's filters run first and its sorters last.
+    """
     position = {device: n for n, device in enumerate(request.machine.devices)}
     demands, steps = [], []
     for demand in request.demands:
         kept = sorted(demand.candidates, key=lambda c: (position[c.device.id], c.id))
         ids = tuple([c.id for c in kept])
         steps.append(Step(resource=demand.resource, stage="free", candidates=ids))
-        for check in (f for each in reversed(strategies[demand.resource]) for f in each.filters):
+        own = strategies[demand.resource]
+        filters = [stage for strategy in reversed(own) for stage in strategy.filters]
+        sorters = [stage for strategy in own for stage in strategy.sorters]
+        for check in filters:
             passed = [c for c in kept if c.must_include or check.stage.keep(c, request)]
             skipped = _room(demand, passed) < demand.units
             kept = kept if skipped else passed
@@ -63,7 +102,7 @@ def prepare(
                 Step(resource=demand.resource, stage=check.name, candidates=ids, skipped=skipped)
             )
         keys: dict[str, list[object]] = {c.id: [] for c in kept}
-        for sorter in (s for strategy in strategies[demand.resource] for s in strategy.sorters):
+        for sorter in sorters:
             for candidate in kept:
                 keys[candidate.id].append(sorter.stage.key(candidate, request))
             kept.sort(key=lambda c: keys[c.id])
@@ -74,6 +113,7 @@ def prepare(
 
 
 def bind(request: Request, binder: Binder) -> Placement | NoFit:
+    """Calls the binder if the request can be met. Raises Nonsense if its answer is wrong."""
     for demand in request.demands:
         if (free := _room(demand, demand.candidates)) < demand.units:
             where = " on one device" if demand.undivided else ""
@@ -89,10 +129,13 @@ def bind(request: Request, binder: Binder) -> Placement | NoFit:
 
 
 def _room(demand: Demand, candidates: Sequence[Candidate]) -> int:
+    """The most units of `demand` that `candidates` could give."""
     if not demand.undivided:
         return sum(c.free for c in candidates)
     forced = [c for c in candidates if c.must_include]
-    return max((c.free for c in forced or candidates), default=0) if len(forced) < 2 else 0
+    if len(forced) > 1:
+        return 0
+    return max((c.free for c in forced or candidates), default=0)
 
 
 def _check(demand: Demand, granted: Mapping[str, int]) -> None:

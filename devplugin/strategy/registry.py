@@ -7,15 +7,11 @@ from typing import Any
 import msgspec
 
 from devplugin.config import Config, Invalid, Pipeline, Stage
-from devplugin.config.reader import Path
+from devplugin.config.reader import KeyPath
 from devplugin.model.errors import unknown
 from devplugin.strategy import stages
-from devplugin.strategy.binders.affinity import Affinity
-from devplugin.strategy.binders.first_fit import FirstFit
-from devplugin.strategy.binders.spread import Spread
-from devplugin.strategy.binders.topology import Topology
-from devplugin.strategy.pipeline import Named, Strategy
-from devplugin.strategy.protocols import Binder, Filter, Sorter
+from devplugin.strategy.binders import Affinity, FirstFit, Spread, Topology
+from devplugin.strategy.pipeline import Binder, Filter, NamedStage, Sorter, Strategy
 
 _STAGES: Mapping[str, Mapping[str, type]] = {
     "filter": {
@@ -55,14 +51,12 @@ class Strategies(Mapping[str, Strategy]):
             if name in self:
                 raise Invalid(("strategies", name), "that name is taken; choose another")
             self._by_name[name.lower()] = compose(name, pipeline)
-        uses: dict[Path, str | None] = {
+        uses: dict[KeyPath, str | None] = {
             ("strategy",): config.strategy,
             ("gpus", "strategy"): config.gpus.strategy,
-            **{
-                ("nics", "pools", n, "strategy"): p.strategy
-                for n, p in enumerate(config.nics.pools)
-            },
         }
+        for number, pool in enumerate(config.nics.pools):
+            uses["nics", "pools", number, "strategy"] = pool.strategy
         for path, used in uses.items():
             if used is not None and used not in self:
                 raise Invalid(path, unknown("strategy", used, self))
@@ -78,7 +72,7 @@ class Strategies(Mapping[str, Strategy]):
 
 
 def is_built_in(pipeline: Pipeline) -> bool:
-    """Whether composing it would load no other package's code."""
+    """Whether every stage of `pipeline` is ours, so that composing it runs no other package."""
     stages = {"filter": pipeline.filters, "sorter": pipeline.sorters, "binder": [pipeline.binder]}
     return all(
         (each if isinstance(each, str) else each.name).lower() in _STAGES[kind]
@@ -88,6 +82,7 @@ def is_built_in(pipeline: Pipeline) -> bool:
 
 
 def compose(name: str, pipeline: Pipeline) -> Strategy:
+    """Makes the stages that `pipeline` names. Raises Invalid."""
     path = ("strategies", name)
     return Strategy(
         name=name,
@@ -101,15 +96,16 @@ def compose(name: str, pipeline: Pipeline) -> Strategy:
     )
 
 
-def _stage(kind: str, reference: str | Stage, path: Path) -> Named[Any]:
+def _stage(kind: str, reference: str | Stage, path: KeyPath) -> NamedStage[Any]:
     stage = Stage(name=reference) if isinstance(reference, str) else reference
     name = stage.name.lower()
     if built_in := _STAGES[kind].get(name):
-        return Named(name=name, stage=_built_in(built_in, stage, path), third_party=False)
-    return Named(name=name, stage=_installed(kind, stage, path), third_party=True)
+        return NamedStage(name=name, stage=_built_in(built_in, stage, path), third_party=False)
+    return NamedStage(name=name, stage=_installed(kind, stage, path), third_party=True)
 
 
-def _built_in(factory: type, stage: Stage, path: Path) -> object:
+def _built_in(factory: type, stage: Stage, path: KeyPath) -> object:
+    """Makes one of our own stages from its options."""
     valid = [field.name for field in dataclasses.fields(factory)]
     options = {}
     for key, value in stage.options.items():
@@ -122,7 +118,8 @@ def _built_in(factory: type, stage: Stage, path: Path) -> object:
         raise Invalid(path, f"bad options for {stage.name!r}: {error}") from None
 
 
-def _installed(kind: str, stage: Stage, path: Path) -> object:
+def _installed(kind: str, stage: Stage, path: KeyPath) -> object:
+    """Makes a stage that another package offers as an entry point."""
     from importlib.metadata import entry_points  # slow to import, and seldom needed
 
     installed = {entry.name.lower(): entry for entry in entry_points(group=f"devplugin.{kind}s")}

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from devplugin.model import Candidate, Distance, Gpu, LinkLayer, Nic, Request
-from devplugin.model.pci import name_order
-from devplugin.strategy.protocols import SortKey
+from devplugin.model.devices import name_order
+from devplugin.strategy.pipeline import SortKey
 
 
 @dataclass(frozen=True)
 class OnLinkLayer:
+    """Keeps the NICs that have a port on this link layer."""
+
     layer: LinkLayer
 
     def keep(self, candidate: Candidate, request: Request) -> bool:
@@ -17,6 +19,8 @@ class OnLinkLayer:
 
 @dataclass(frozen=True)
 class MinRate:
+    """Keeps the NICs whose active ports carry at least this much together."""
+
     gbps: float
 
     def keep(self, candidate: Candidate, request: Request) -> bool:
@@ -25,6 +29,8 @@ class MinRate:
 
 @dataclass(frozen=True)
 class OnNumaNodes:
+    """Keeps the devices on these NUMA nodes."""
+
     nodes: tuple[int, ...]
 
     def keep(self, candidate: Candidate, request: Request) -> bool:
@@ -33,6 +39,8 @@ class OnNumaNodes:
 
 @dataclass(frozen=True)
 class HasNearNic:
+    """Keeps the GPUs that have a free NIC at PXB or nearer."""
+
     def keep(self, candidate: Candidate, request: Request) -> bool:
         if not isinstance(candidate.device, Gpu):
             return True
@@ -46,6 +54,8 @@ class HasNearNic:
 
 @dataclass(frozen=True)
 class HasRoom:
+    """Keeps the candidates that can meet an undivided demand alone."""
+
     def keep(self, candidate: Candidate, request: Request) -> bool:
         return all(
             candidate.free >= demand.units
@@ -56,18 +66,24 @@ class HasRoom:
 
 @dataclass(frozen=True)
 class LeastUsed:
+    """Puts first the shared device with the greatest part free."""
+
     def key(self, candidate: Candidate, request: Request) -> SortKey:
         return 1 - candidate.free / candidate.total
 
 
 @dataclass(frozen=True)
 class Tightest:
+    """Puts first the shared device with the fewest units free."""
+
     def key(self, candidate: Candidate, request: Request) -> SortKey:
         return candidate.free
 
 
 @dataclass(frozen=True)
 class ByIndex:
+    """Orders GPUs by NVML's index, and NICs by name."""
+
     reverse: bool = False
 
     def key(self, candidate: Candidate, request: Request) -> SortKey:
@@ -81,5 +97,7 @@ class ByIndex:
 
 @dataclass(frozen=True)
 class Fastest:
+    """Puts the fastest NICs first."""
+
     def key(self, candidate: Candidate, request: Request) -> SortKey:
         return -candidate.device.rate_gbps if isinstance(candidate.device, Nic) else 0

@@ -49,7 +49,7 @@ class _Board:
         self.gpus.append(gpu)
 
     def nic(self, parent: _Bridges, model: str, rate: int, layer: LinkLayer) -> None:
-        """A Mellanox card."""
+        """Adds a Mellanox card."""
         index = len(self.nics)
         nic = replace(
             self._bare_nic(parent),
@@ -65,7 +65,7 @@ class _Board:
         self.nics.append(nic)
 
     def efa(self, parent: _Bridges) -> None:
-        """AWS's own NIC, which has no netdev, link layer or management nodes."""
+        """Adds AWS's own NIC, which has no netdev, link layer or management nodes."""
         nic, ports = self._bare_nic(parent), (Port(number=1, rate_gbps=100),)
         self.nics.append(replace(nic, ports=ports, vendor="1d0f", model="efa1", driver="efa"))
 

@@ -1,23 +1,195 @@
-"""The machine that NCCL's topology XML describes: a provider's hints, or a dump."""
+"""Reads NCCL's topology XML: a cloud provider's hints, or NCCL's own dump.
 
+It goes in three steps: from text to `Element`s, from those to the `NcclTree` that says where each
+PCI function is, and from that to a machine. `overlay` needs only the first two.
+"""
+
+from __future__ import annotations
+
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from xml.parsers import expat
 
-from devplugin.model import Device, Gpu, InputError, Machine, Nic, Port, Snapshot
-from devplugin.model.pci import pci_address
-from devplugin.topology import nccl_tree
-from devplugin.topology.limits import MAX_NVLINKS, check_count, check_name
-from devplugin.topology.nccl_tree import Leaf, hex_digits, pci_class
-from devplugin.topology.xml_tree import Element
+from devplugin.model import Device, Distance, Gpu, InputError, Machine, Nic, Port, Snapshot
+from devplugin.model.devices import pci_address
+from devplugin.model.machine import MAX_NVLINKS, check_count, check_name
+
+MAX_DEPTH = 32
+MAX_ELEMENTS = 20_000
+
+_BRIDGE = "0604"
 
 # The leading digits of PCI classes. NCCL made up the last, for a CPU that has NVLink.
 _NETWORK, _INFINIBAND, _DISPLAY, _CPU = "02", "0207", "03", "068001"
 _SWITCHES = "switches"
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Element:
+    """An XML element with its line number. Tags and attribute names are in lower case."""
+
+    tag: str
+    attributes: dict[str, str]
+    line: int
+    children: list[Element] = field(default_factory=list)
+
+    def all(self, *path: str) -> Iterator[Element]:
+        """The elements at this path of tags below it."""
+        for child in self.children:
+            if child.tag == path[0]:
+                yield from child.all(*path[1:]) if path[1:] else [child]
+
+    def number(self, name: str, least: int = 0, most: int = 2**31 - 1) -> int | None:
+        if not (text := self.attributes.get(name)):
+            return None
+        if re.fullmatch(r"-?[0-9]{1,10}", text) and least <= int(text) <= most:
+            return int(text)
+        raise self.error(f"{name} is {text[:20]!r}; give a whole number from {least} to {most}")
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"line {self.line}: <{self.tag[:20]}>: {cause}")
+
+
+def _read_xml(text: str) -> Element:
+    """Parses XML into its root element. DTDs are refused, so no entity is expanded or fetched."""
+    # Prompts and code fences may surround it, and a declaration may follow nothing, not a space.
+    opening = re.search(r"^[ \t\ufeff]*(?=<)", text, re.MULTILINE)
+    start = opening.end() if opening else 0
+    skipped = text.count("\n", 0, start)
+    body = re.sub(r"(?<=>)[^<>]*\Z", "", text[start:]).replace("\xa0", " ")
+    parser, count = expat.ParserCreate(), itertools.count(1)
+    path = [Element("", {}, 0)]
+
+    def refusal(cause: str) -> InputError:
+        return InputError(f"line {skipped + parser.CurrentLineNumber}: {cause}")
+
+    def doctype(*_: object) -> None:
+        raise refusal("DTDs and entities are not read; remove the <!DOCTYPE>")
+
+    def enter(tag: str, attributes: dict[str, str]) -> None:
+        if len(path) > MAX_DEPTH:
+            raise refusal(f"nested deeper than the limit of {MAX_DEPTH} elements")
+        if next(count) > MAX_ELEMENTS:
+            raise refusal(f"more than the limit of {MAX_ELEMENTS} elements")
+        tidy = {name.lower(): value.strip() for name, value in attributes.items()}
+        path.append(Element(tag.lower(), tidy, skipped + parser.CurrentLineNumber))
+        path[-2].children.append(path[-1])
+
+    parser.StartDoctypeDeclHandler = doctype
+    parser.StartElementHandler = enter
+    parser.EndElementHandler = lambda tag: path.pop()
+    try:
+        parser.Parse(body, True)
+    except expat.ExpatError as error:
+        cause = expat.ErrorString(error.code)
+        raise refusal(f"not well-formed XML: {cause}; copy the whole file again") from None
+    return path[0].children[0]
+
+
+@dataclass(frozen=True, slots=True)
+class PciPlace:
+    """Where the XML puts a PCI function: its NUMA node, and the switches above it."""
+
+    numa_node: int | None
+    switches: tuple[Element, ...] = ()
+    """From the top. They go by element, for the addresses of invented ones mean nothing."""
+
+    def distance(self, other: PciPlace) -> Distance:
+        """The PCIe distance to `other`. NCCL writes one element a switch, and no host bridges."""
+        if self.numa_node != other.numa_node:
+            return Distance.SYS
+        if not self.switches or self.switches[:1] != other.switches[:1]:
+            return Distance.NODE
+        return Distance.PIX if self.switches == other.switches else Distance.PXB
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """A `<pci>` that is no switch, or a `<cpu>` or a switch that has a `<nic>` of its own."""
+
+    element: Element
+    place: PciPlace
+    address: str | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class NcclTree:
+    """Where one XML file puts each PCI function, whatever the function is."""
+
+    source: str
+    leaves: tuple[Leaf, ...]
+
+
+def recognises(text: str) -> bool:
+    return bool(re.search(r"<(?:\?xml|!DOCTYPE|system|graphs|cpu)[\s>]", text, re.IGNORECASE))
+
+
+def read_tree(text: str, source: str) -> NcclTree:
+    try:
+        return NcclTree(source, _leaves(_read_xml(text)))
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _hex_digits(element: Element, name: str) -> str:
+    return element.attributes.get(name, "").lower().removeprefix("0x")
+
+
+def _pci_class(element: Element, name: str = "class") -> str:
+    """An element's PCI class as six hex digits, or empty if it has none."""
+    digits = _hex_digits(element, name)
+    if not re.fullmatch(r"([0-9a-f]{5,6})?", digits):
+        raise element.error(f"{name} is {element.attributes[name][:20]!r}; spell it like 0x030200")
+    return digits and digits.zfill(6)
+
+
+def _leaves(system: Element) -> tuple[Leaf, ...]:
+    if system.tag != "system":
+        raise system.error("NCCL's topology starts with <system>; give the file of NCCL_TOPO_FILE")
+    if stray := next(system.all("pci"), None):
+        raise stray.error("it is under no <cpu>; move it into one")
+    leaves: list[Leaf] = []
+    hosts = set()
+    for cpu in system.all("cpu"):
+        hosts.add(_hex_digits(cpu, "host_hash"))
+        if len(hosts - {""}) > 1:
+            raise cpu.error("its host_hash is a second machine's; keep one machine in a file")
+        if (node := cpu.number("numaid", least=-1)) is None:
+            raise cpu.error("it has no numaid; give its NUMA node, or -1")
+        leaves += _below(cpu, PciPlace(None if node < 0 else node))
+    if not leaves:
+        raise system.error("it lists no device; give a file with <pci> elements under each <cpu>")
+    check_count(leaves)
+    seen: dict[str, Leaf] = {}
+    for leaf in leaves:
+        if leaf.address and (first := seen.setdefault(leaf.address, leaf)) is not leaf:
+            raise leaf.element.error(
+                f"{leaf.address} is on line {first.element.line} too; list each device once"
+            )
+    return tuple(leaves)
+
+
+def _below(parent: Element, place: PciPlace) -> Iterator[Leaf]:
+    if any(parent.all("nic")):
+        yield Leaf(parent, place)
+    for pci in parent.all("pci"):
+        busid = pci.attributes.get("busid", "")
+        if any(pci.all("pci")) or _pci_class(pci).startswith(_BRIDGE):
+            if any(pci.all("gpu")) or _pci_class(pci).startswith(("02", "03")):
+                raise pci.error("a GPU or NIC holds another <pci>; close it before the next")
+            yield from _below(pci, PciPlace(place.numa_node, (*place.switches, pci)))
+        elif address := pci_address(busid):
+            yield Leaf(pci, place, address)
+        else:
+            raise pci.error(f"busid is {busid[:20]!r}; spell it like 0000:1b:00.0")
+
+
 def parse(text: str, source: str) -> Snapshot:
-    leaves = nccl_tree.read(text, source).leaves
+    """The machine that the XML describes. `source` names it in messages."""
+    leaves = read_tree(text, source).leaves
     try:
         machine = _machine(leaves)
     except InputError as error:
@@ -48,7 +220,7 @@ def _machine(leaves: Sequence[Leaf]) -> Machine:
     def nvlinks(a: Gpu, b: Gpu) -> int:
         ours, theirs = ends[a.id], ends[b.id]
         direct = [count for count in (ours[b.id], theirs[a.id]) if count]
-        return min(direct or (ours[_SWITCHES], theirs[_SWITCHES]))
+        return min(direct) if direct else min(ours[_SWITCHES], theirs[_SWITCHES])
 
     return Machine.build(
         (gpu for gpu, _ in gpus),
@@ -69,7 +241,7 @@ def _gpus(leaves: Sequence[Leaf]) -> list[tuple[Gpu, Leaf]]:
 
 
 def _is_gpu(pci: Element) -> bool:
-    return any(pci.all("gpu")) or pci_class(pci).startswith(_DISPLAY)
+    return any(pci.all("gpu")) or _pci_class(pci).startswith(_DISPLAY)
 
 
 def _gpu(index: int, leaf: Leaf) -> Gpu:
@@ -86,7 +258,7 @@ def _nvlink_ends(pci: Element, gpus: Mapping[str | None, str]) -> Counter[str]:
         # The address comes first: some sandboxes give a peer GPU the class of a switch.
         if peer := gpus.get(pci_address(link.attributes.get("target", ""))):
             ends[peer] += count
-        elif (kind := pci_class(link, "tclass")) and not kind.startswith((_DISPLAY, _CPU)):
+        elif (kind := _pci_class(link, "tclass")) and not kind.startswith((_DISPLAY, _CPU)):
             ends[_SWITCHES] += count
     if max(ends.values(), default=0) > MAX_NVLINKS:
         raise pci.error(f"it has more than the limit of {MAX_NVLINKS} NVLinks")
@@ -94,7 +266,8 @@ def _nvlink_ends(pci: Element, gpus: Mapping[str | None, str]) -> Counter[str]:
 
 
 def _nics(leaf: Leaf) -> Iterator[Nic]:
-    pci, kind = leaf.element, pci_class(leaf.element)
+    """The RDMA devices of one leaf."""
+    pci, kind = leaf.element, _pci_class(leaf.element)
     ports = _rdma_ports(pci)
     tcp_only = any(pci.all("nic", "net")) and not kind.startswith(_INFINIBAND)
     card = kind.startswith(_NETWORK) or (not kind and any(pci.all("nic")))
@@ -134,7 +307,7 @@ def _rdma_ports(pci: Element) -> dict[str, dict[int, float]]:
 
 
 def _pci_id(pci: Element, name: str) -> str | None:
-    digits = hex_digits(pci, name)
+    digits = _hex_digits(pci, name)
     return digits if re.fullmatch(r"(?!0000|ffff)[0-9a-f]{4}", digits) else None
 
 
@@ -147,6 +320,6 @@ def _warnings(leaves: Sequence[Leaf], machine: Machine) -> Iterator[str]:
     if blank := [
         leaf.address
         for leaf in leaves
-        if leaf.address and not (leaf.element.children or pci_class(leaf.element))
+        if leaf.address and not (leaf.element.children or _pci_class(leaf.element))
     ]:
         yield f"these have no class, and are left out: {', '.join(blank)}"

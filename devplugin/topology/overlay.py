@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from devplugin.model import Device, Distance, Machine, Nic, Snapshot
-from devplugin.topology.nccl_tree import NcclTree, Place
+from devplugin.topology.nccl import NcclTree, PciPlace
 
 FLAT = (
     "the PCI tree is flat, so it does not show which NIC is near which GPU; "
@@ -20,7 +20,10 @@ FLAT = (
 
 
 def overlay(snapshot: Snapshot, tree: NcclTree | None) -> Snapshot:
-    """The same machine gives the same object again, which the planner's caches rely on."""
+    """Returns `snapshot` with the tree's distances. Without a tree, warns of a flat PCI tree.
+
+    The same machine gives the same object again, which the search's caches rely on.
+    """
     if tree is None:
         if snapshot.described or not is_flat(snapshot.machine):
             return snapshot
@@ -57,7 +60,8 @@ def _laid(machine: Machine, tree: NcclTree) -> tuple[Machine, tuple[str, ...]]:
     return _rearranged(machine, {id: listed[address] for id, address in matches.items()}), warnings
 
 
-def _match(device: Device, listed: Mapping[str, Place]) -> str | None:
+def _match(device: Device, listed: Mapping[str, PciPlace]) -> str | None:
+    """The address under which the file lists `device`, if it does."""
     address = device.pci_address
     if address and address not in listed and isinstance(device, Nic):
         # NCCL lists a card once, under its first function.
@@ -65,22 +69,27 @@ def _match(device: Device, listed: Mapping[str, Place]) -> str | None:
     return address if address in listed else None
 
 
-def _rearranged(machine: Machine, listed: Mapping[str, Place]) -> Machine:
-    """Mixing the two sources' distances pair by pair would not give a tree. So unlisted devices
-    hang beside the file's switches, under the CPU of their listed neighbours if those agree."""
+def _rearranged(machine: Machine, listed: Mapping[str, PciPlace]) -> Machine:
+    """Rebuilds the machine with the distances of the `listed` places.
+
+    Mixing the two sources' distances pair by pair would not give a tree. So unlisted devices hang
+    beside the file's switches, under the CPU of their listed neighbours if those agree.
+    """
     places = dict(listed)
     for id in machine.devices.keys() - listed.keys():
         near = {
             p.numa_node for other, p in listed.items() if machine.distance(id, other) < Distance.SYS
         }
         if len(near) == 1:
-            places[id] = Place(near.pop())
+            places[id] = PciPlace(near.pop())
 
     def distance(a: Device, b: Device) -> Distance:
-        told = (
-            places[a.id].distance(places[b.id]) if {a.id, b.id} <= places.keys() else Distance.SYS
-        )
-        return told if a.id in listed or b.id in listed else min(told, machine.distance(a.id, b.id))
+        in_file = Distance.SYS
+        if a.id in places and b.id in places:
+            in_file = places[a.id].distance(places[b.id])
+        if a.id in listed or b.id in listed:
+            return in_file
+        return min(in_file, machine.distance(a.id, b.id))
 
     laid = Machine.build(
         machine.gpus,
@@ -93,7 +102,7 @@ def _rearranged(machine: Machine, listed: Mapping[str, Place]) -> Machine:
 
 
 def _warnings(
-    machine: Machine, listed: Mapping[str, Place], matches: Mapping[str, str]
+    machine: Machine, listed: Mapping[str, PciPlace], matches: Mapping[str, str]
 ) -> Iterator[str]:
     if not matches:
         yield (

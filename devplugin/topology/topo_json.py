@@ -28,9 +28,9 @@ from devplugin.model import (
     Port,
     Snapshot,
 )
+from devplugin.model.devices import pci_address
 from devplugin.model.errors import unknown
-from devplugin.model.pci import pci_address
-from devplugin.topology.limits import MAX_NVLINKS, check_count, check_name
+from devplugin.model.machine import MAX_NVLINKS, check_count, check_name
 
 VERSION = 1
 _MAX_MIG_INSTANCES = 64  # of one GPU
@@ -138,7 +138,7 @@ class _Document(_Record):
 
 
 def dump(machine: Machine, left_out: Mapping[str, str], warnings: Iterable[str]) -> str:
-    """One record a line, which suits `grep` and `diff`."""
+    """Writes a machine as JSON with one record a line, which suits `grep` and `diff`."""
     order = list(machine.devices)
     gpus = {gpu.id for gpu in machine.gpus}
     lists: dict[str, Iterable[object]] = {
@@ -163,18 +163,19 @@ def dump(machine: Machine, left_out: Mapping[str, str], warnings: Iterable[str])
 
 
 def _nic_record(nic: Nic) -> dict[str, object]:
-    """Leaves out the rare keys where they are null, so that releases without them can read it."""
+    """A NIC's record, without the rare keys that are null, so that older releases can read it."""
     record = asdict(msgspec.convert(nic, _Nic, from_attributes=True))
     rare = "physical_function", "dma_function"
     return {key: value for key, value in record.items() if value or key not in rare}
 
 
 def recognises(text: str) -> bool:
-    """A paste may start with `[` too: `[root@node ~]#`, or `[4m` left of an underline."""
+    """Whether `text` is meant as JSON. A pasted table may start with `[` too: `[root@node ~]#`."""
     return bool(re.match(r'\s*(\{|\[\s*[\[\]{"])', _NOT_JSON.sub("", text)))
 
 
 def parse(text: str, source: str) -> Snapshot:
+    """The machine that the JSON describes. `source` names it in messages."""
     try:
         document = _decode(text)
         machine = _machine(document)

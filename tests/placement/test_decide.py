@@ -4,7 +4,7 @@ from devplugin.config import loads
 from devplugin.model import Container, Snapshot
 from devplugin.placement import Cause, ContainerRequest, decide
 from devplugin.resources import build_resources
-from devplugin.strategy.binders.topology import Topology
+from devplugin.strategy.binders import Topology
 from devplugin.strategy.registry import Strategies
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name

@@ -6,8 +6,7 @@ import weakref
 import pytest
 
 from devplugin.config import Config
-from devplugin.extender import memo
-from devplugin.extender.verdict import Fit, State, Wish, judge
+from devplugin.extender.verdict import Fit, FreeDevices, Judge, PodRequest
 from devplugin.model import ContainerSpec, InputError, NoFit, Role, Snapshot, TopologyManager
 from devplugin.node.allocations import Allocation
 from devplugin.placement.forecast import forecast
@@ -30,7 +29,7 @@ CONFIGS = (
 
 def state_of(text):
     reading = report.read(text)
-    state = State.of(reading.shape, reading.unhealthy)
+    state = FreeDevices.of(reading.shape, reading.unhealthy)
     for units in reading.held.values():
         state = state.less(units)
     return state
@@ -47,7 +46,7 @@ def test_the_scheduler_foresees_the_very_devices_that_the_node_would_give(config
                 for n, role in enumerate(rng.choice([[Role.APP], [Role.INIT, Role.APP, Role.APP]]))
             ]
             spec = pod(f"p{number}", *containers)
-            foreseen = judge(state_of(plugin.report()), Wish.of(spec))
+            foreseen = Judge().verdict(state_of(plugin.report()), PodRequest.of(spec))
             resources, _, strategies = plugin.parts
             held = forecast(spec, resources, strategies, plugin.manager, plugin.free)
             if isinstance(held, NoFit):
@@ -67,11 +66,11 @@ def test_equal_nodes_share_one_shape_and_a_report_is_small():
     assert len(one) < 1024
 
 
-def test_what_is_remembered_is_bounded_and_goes_with_its_shape(monkeypatch):
-    monkeypatch.setattr(memo, "MOST_NOTES", 10)
+def test_what_is_remembered_is_bounded_and_goes_with_its_shape():
+    judge = Judge(max_notes=10)
     state = state_of(Plugin("dgx-2", policy="best-effort", scope="pod").report())
     for size in range(1, 17):
-        judge(state, Wish.of(pod("p", ContainerSpec(name="main", wants={GPU: size}))))
+        judge.verdict(state, PodRequest.of(pod("p", ContainerSpec(name="main", wants={GPU: size}))))
     assert 0 < len(state.shape.notes) <= 10
     shape = weakref.ref(state.shape)
     del state
@@ -89,7 +88,7 @@ def places(value):
 def test_a_damaged_report_is_refused_or_can_be_judged():
     rng, refused = random.Random(1), 0
     texts = [busy(0, machine="gb200", config=config).report() for config in CONFIGS]
-    wish = Wish.of(pod("p", ContainerSpec(name="main", wants={GPU: 2, NIC: 1})))
+    asked = PodRequest.of(pod("p", ContainerSpec(name="main", wants={GPU: 2, NIC: 1})))
     for _ in range(600):
         data = json.loads(rng.choice(texts))
         parent, key = rng.choice(list(places(data)))
@@ -101,7 +100,7 @@ def test_a_damaged_report_is_refused_or_can_be_judged():
         except InputError:
             refused += 1
         else:
-            verdict = judge(state, wish)
+            verdict = Judge().verdict(state, asked)
             assert isinstance(verdict, Fit) or verdict.reason
     assert 300 < refused < 600
 
@@ -118,5 +117,5 @@ def test_the_scheduler_learns_which_nics_share_a_link():
     config = Config()
     resources = build_resources(Snapshot(machine=with_vfs(MACHINES["gb200"](), 3)), config)
     text = report.write(resources, config, Strategies(config), TopologyManager(), [], {})
-    fit = judge(state_of(text), Wish(((Role.APP, ((NIC, 5),)),)))
+    fit = Judge().verdict(state_of(text), PodRequest(((Role.APP, ((NIC, 5),)),)))
     assert fit.quality.same_pf_pairs == 1

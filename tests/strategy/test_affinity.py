@@ -3,7 +3,7 @@ import random
 from dataclasses import replace
 
 from devplugin.model import AffinityLevel, Gpu, Machine, NoFit
-from devplugin.strategy.binders.affinity import Affinity
+from devplugin.strategy.binders import Affinity
 from devplugin.strategy.pipeline import bind
 from devplugin.topology.builtin import MACHINES
 from tests.strategy.test_topology import every_set

@@ -1,7 +1,7 @@
 import random
 
 from devplugin.model.quality import Quality
-from devplugin.strategy.binders.spread import Spread
+from devplugin.strategy.binders import Spread
 from devplugin.strategy.pipeline import bind
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name, granted, random_machine, request

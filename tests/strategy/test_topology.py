@@ -8,10 +8,10 @@ import pytest
 from devplugin.config import Config
 from devplugin.model import Candidate, Demand, Distance, Gpu, Machine, Nic, Request
 from devplugin.model.quality import Quality, leftovers
-from devplugin.strategy.binders.topology import Topology
+from devplugin.strategy.binders import Topology
 from devplugin.strategy.pipeline import bind, prepare
 from devplugin.strategy.registry import Strategies
-from devplugin.strategy.search import budget
+from devplugin.strategy.search.problem import search_limits
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import (
     GPU,
@@ -193,9 +193,8 @@ def test_the_second_call_completes_the_plan_of_the_first():
             assert bind(request(machine, *sizes, must=plan.grants[first]), Topology()) == plan
 
 
-def test_out_of_steps_it_still_pairs_gpus_with_free_nics_and_claims_no_proof(monkeypatch):
-    monkeypatch.setattr(budget, "STEPS", 0)
-    monkeypatch.setattr(budget, "_STEPS_BETWEEN_LOOKS", 0)
+@search_limits(steps=0)
+def test_out_of_steps_it_still_pairs_gpus_with_free_nics_and_claims_no_proof():
     machine = by_name(MACHINES["hgx-h100"]())
     placement = bind(request(machine, 2, 2, busy=["mlx5_0", "mlx5_2"]), Topology())
     assert Quality.of(machine, granted(placement)).gpudirect_pairs == 2

@@ -101,6 +101,7 @@ class Cluster:
     def __init__(self):
         self.objects, self.events, self.changes = {NODES: {}, PODS: {}}, [], Changes()
         self.watches_held, self.connections = False, set()
+        self.page_size = 500  # a server may send fewer than the client's limit
 
     def put(self, manifest, kind="MODIFIED"):
         path = PODS if "spec" in manifest else NODES
@@ -128,7 +129,9 @@ class Cluster:
             query = dict(parse_qsl(url.query))
             if url.path in self.objects:
                 items, start = [*self.objects[url.path].values()], int(query.get("continue", 0))
-                end = start + int(query.get("limit", len(items)))
+                end = start + (
+                    min(int(query["limit"]), self.page_size) if "limit" in query else len(items)
+                )
                 metadata = {"resourceVersion": str(len(self.events))}
                 metadata |= {"continue": str(end)} if end < len(items) else {}
                 body = {"metadata": metadata, "items": items[start:end]}

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from devplugin.cli import main
 from devplugin.model import Distance, Gpu, Machine, Snapshot
 from devplugin.system.files import read_text
-from devplugin.topology import nccl_tree, parse
+from devplugin.topology import nccl, parse
 from devplugin.topology.builtin import MACHINES
 from devplugin.topology.overlay import FLAT, is_flat, overlay
 from tests.support.daemon import bench
@@ -44,7 +44,7 @@ def hints(machine):
 
 
 def laid(machine, text):
-    return overlay(Snapshot(machine=machine), nccl_tree.read(text, "t.xml"))
+    return overlay(Snapshot(machine=machine), nccl.read_tree(text, "t.xml"))
 
 
 VM = flattened(HGX)
@@ -59,7 +59,7 @@ def test_the_file_restores_distances_and_groups_but_no_numa_node():
 
 
 def test_the_same_machine_gives_the_same_object_and_keeps_its_news():
-    tree = nccl_tree.read(hints(HGX), "t.xml")
+    tree = nccl.read_tree(hints(HGX), "t.xml")
     first = overlay(Snapshot(machine=VM), tree)
     second = overlay(Snapshot(machine=VM, rdma_cm=True, warnings=("Look out.",)), tree)
     assert second.machine is first.machine

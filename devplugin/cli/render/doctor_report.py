@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from devplugin.cli.render.lines import counted, hanging
+from devplugin.cli.render import counted, hanging
 from devplugin.tools.doctor.findings import Finding, Status
 from devplugin.tools.doctor.report import PortReport, Report
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from rich.console import Console
 from rich.table import Table
 
-from devplugin.cli.render.lines import hanging
+from devplugin.cli.render import hanging
 from devplugin.placement.explanation import Explanation
 
 _CRITERIA = {
@@ -69,6 +69,7 @@ def show(explanation: Explanation, warnings: Iterable[str]) -> None:
 
 
 def in_brief(explanation: Explanation) -> Iterator[tuple[str, str]]:
+    """Yields the outcome in a few lines, each as a lead and a text."""
     proof = ", the best that was free" if explanation.optimal else ""
     yield "Got: ", f"{_names(explanation.devices)}, by {explanation.strategy}{proof}"
     if second := explanation.runner_up:

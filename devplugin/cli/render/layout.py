@@ -4,14 +4,15 @@ Devices stand in columns, a GPU above its NICs, so that nothing lies between a G
 that run above its row. Columns wrap into rows; a frame that is cut by the wrap is drawn in both.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, groupby
 from math import ceil
 from typing import NamedTuple
 
-from devplugin.cli.render.hierarchy import Branch, hierarchy
-from devplugin.model import Device, Gpu, Machine
+from devplugin.model import Device, Distance, Gpu, Machine
 from devplugin.model.machine import components
 
 _ROW_COLUMNS, _COLUMN_DEVICES = 12, 4
@@ -19,7 +20,53 @@ _GAP, _CAPTION, _LANE, _BAR, _STEM = 7, 20, 15, 20, 24
 _GPU_LINKS = 18  # the most that one GPU has, up to Blackwell
 
 
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """A switch, host bridge or NUMA node, with what is below it."""
+
+    tier: Distance
+    """The farthest that its devices are apart. NODE makes it a NUMA node."""
+    devices: list[Device]
+    """All that are below it, at any depth."""
+    children: list[Branch | Device]
+
+    @property
+    def numa_nodes(self) -> list[int]:
+        return sorted({d.numa_node for d in self.devices if d.numa_node is not None})
+
+
+def hierarchy(machine: Machine) -> list[Branch]:
+    """The machine as a tree for each NUMA node, in order, the unknown ones last.
+
+    It is read from the distances, since a pasted machine names no bridges.
+    """
+
+    def together(a: str, b: str) -> bool:
+        ours, theirs = machine.devices[a].numa_node, machine.devices[b].numa_node
+        if ours is None or theirs is None:
+            return machine.distance(a, b) <= Distance.NODE
+        return ours == theirs
+
+    def branch(tier: Distance, group: frozenset[str]) -> Branch:
+        devices = [device for id, device in machine.devices.items() if id in group]
+        if tier is Distance.PIX:
+            return Branch(tier, devices, list(devices))
+        nearer = Distance(tier - 1)
+        children: list[Branch | Device] = []
+        for part in components([d.id for d in devices], lambda a, b: distance(a, b) <= nearer):
+            child = branch(nearer, part)
+            # A tier that parts nothing cannot be seen in the distances, and may not exist.
+            children += [child] if len(child.children) > 1 else child.children
+        return Branch(tier, devices, children)
+
+    distance = machine.distance
+    nodes = [branch(Distance.NODE, group) for group in components(list(machine.devices), together)]
+    return sorted(nodes, key=lambda node: (not node.numa_nodes, node.numa_nodes))
+
+
 class Box(NamedTuple):
+    """A rectangle, by its top left corner."""
+
     x: int
     y: int
     width: int
@@ -58,6 +105,8 @@ class _Column(NamedTuple):
 
 @dataclass
 class Layout:
+    """Where everything in a machine's picture goes."""
+
     width: int = 0
     height: int = 0
     tiles: dict[str, Box] = field(default_factory=dict)
@@ -208,7 +257,9 @@ def _arcs(
 ) -> Iterator[Wire]:
     def foot(gpu: int, span: tuple[int, int]) -> int:
         # The lowest arcs stand outermost, so that a GPU's own arcs never cross.
-        own = sorted((s for s in lanes if gpu in s), key=lambda s: (s[0] == gpu or -1) / lanes[s])
+        leftward = sorted((s for s in lanes if s[1] == gpu), key=lambda s: lanes[s])
+        rightward = sorted((s for s in lanes if s[0] == gpu), key=lambda s: -lanes[s])
+        own = leftward + rightward
         tile = tiles[ids[gpu]]
         return (
             tile.x + tile.width // 6 + 2 * tile.width // 3 * (own.index(span) + 1) // (len(own) + 1)

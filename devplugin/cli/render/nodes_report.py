@@ -1,4 +1,4 @@
-"""`nodes`, for people."""
+"""What `devplugin nodes` prints: the nodes as a tree, grouped by their labels."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,18 +7,18 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
-from devplugin.cli.render.lines import counted
-from devplugin.extender.survey import Answer, NodeSummary, Survey
+from devplugin.cli.render import counted
+from devplugin.extender.summary import ClusterSummary, NodeFit, NodeSummary
 from devplugin.model.errors import printable
 
 
-def show(survey: Survey) -> None:
+def show(summary: ClusterSummary) -> None:
     console = Console(highlight=False)
-    if not survey.nodes:
+    if not summary.nodes:
         console.print("No node has GPUs or RDMA NICs.")
         return
-    tree = Tree(_heading("", survey.nodes))
-    _grow(tree, survey.nodes, survey.label_keys)
+    tree = Tree(_heading("", summary.nodes))
+    _grow(tree, summary.nodes, summary.label_keys)
     console.print(tree)
 
 
@@ -42,7 +42,7 @@ def _grow(tree: Tree, nodes: Sequence[NodeSummary], keys: Sequence[str]) -> None
 def _heading(title: str, nodes: Sequence[NodeSummary]) -> Text:
     free: Counter[str] = Counter()
     for node in nodes:
-        free.update({resource: stock.free for resource, stock in node.resources.items()})
+        free.update({resource: count.free for resource, count in node.resources.items()})
     parts = [counted(len(nodes), "node"), *(f"{n} {resource} free" for resource, n in free.items())]
     if answers := [node.answer for node in nodes if node.answer]:
         parts.append(f"fits on {sum(answer.fits is True for answer in answers)}")
@@ -61,7 +61,7 @@ def _leaf(node: NodeSummary) -> Text:
     )
 
 
-def _answer(answer: Answer) -> Text:
+def _answer(answer: NodeFit) -> Text:
     if not answer.fits:
         lead, style = ("cannot tell", "dim") if answer.fits is None else ("does not fit", "red")
         return Text(f"{lead}: {printable(answer.reason or '')}", style)

@@ -5,9 +5,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from devplugin.cli.render.hierarchy import Branch
-from devplugin.cli.render.layout import Box, Layout, Wire, layout
-from devplugin.cli.render.lines import counted
+from devplugin.cli.render import counted
+from devplugin.cli.render.layout import Box, Branch, Layout, Wire, layout
 from devplugin.model import Device, Distance, Gpu, LinkLayer, Machine, Nic, Port
 from devplugin.model.errors import printable
 
@@ -39,7 +38,7 @@ def picture(
     title: str = "",
     warnings: Iterable[str] = (),
 ) -> str:
-    """Devices are given by ID, and `left_out` has the reason why each is not offered."""
+    """Draws the machine as SVG. Devices go by ID; `left_out` says why each is not offered."""
     labels = {id: _label(device) for id, device in machine.devices.items()}
     looks = {id: "GPU" if isinstance(d, Gpu) else "NIC" for id, d in machine.devices.items()}
     for look, ids in ("not offered", left_out), ("busy", busy), ("highlighted", highlight):
@@ -181,7 +180,7 @@ def _legend(used: Collection[str], nvlinks: bool, y: int) -> Iterator[str]:
 
 
 def _width(text: str, size: int) -> int:
-    """A generous guess, since the viewer picks the font."""
+    """Guesses a text's width generously, since the viewer picks the font."""
     return round(len(text) * size * 0.62)
 
 
@@ -203,11 +202,11 @@ def _title(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """XML cannot hold control characters at all, so they are spelled out."""
+    """Escapes text for XML, which cannot hold control characters at all."""
     return html.escape(printable(text))
 
 
 def _element(tag: str, markup: str = "", /, **attributes: str | float) -> str:
-    """No attribute ever holds text from outside."""
+    """Writes an element. Attributes are not escaped, so they must hold no text from outside."""
     spelled = "".join(f' {name.replace("_", "-")}="{value}"' for name, value in attributes.items())
     return f"<{tag}{spelled}>{markup}</{tag}>" if markup else f"<{tag}{spelled}/>"

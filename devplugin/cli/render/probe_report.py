@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from devplugin.cli.render.lines import hanging
-from devplugin.cli.render.probe_figures import figures, gbps
+from devplugin.cli.probe_figures import figures, gbps
+from devplugin.cli.render import hanging
 from devplugin.model.errors import printable
 from devplugin.tools.probe.results import Report, Result, Status, Test
 

@@ -1,4 +1,4 @@
-"""`status`, for people."""
+"""What `devplugin status` prints: resources, devices and the latest decisions."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from devplugin.cli.render import hanging
 from devplugin.cli.render.explanation import in_brief
-from devplugin.cli.render.lines import hanging
 from devplugin.daemon.status import DeviceStatus, PluginStatus
 from devplugin.model.errors import printable
 from devplugin.resources import Mode
@@ -62,16 +62,16 @@ def _health(device: DeviceStatus) -> Text:
 
 
 def _reasons(status: PluginStatus, width: int) -> Iterator[Text]:
-    reasons = {
-        d.name: d.left_out or f"{d.condition.detail} (since {_when(d.condition.since)})"
-        if d.condition
-        else d.left_out
-        for d in status.devices
-    }
-    if any(reasons.values()):
+    reasons = {}
+    for device in status.devices:
+        if device.left_out:
+            reasons[device.name] = device.left_out
+        elif condition := device.condition:
+            reasons[device.name] = f"{condition.detail} (since {_when(condition.since)})"
+    if reasons:
         yield Text()
     for name, reason in reasons.items():
-        yield from hanging(f"{name}: ", reason or "", width)
+        yield from hanging(f"{name}: ", reason, width)
 
 
 def _decisions(status: PluginStatus, width: int) -> Iterator[Text]:

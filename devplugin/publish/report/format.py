@@ -10,8 +10,8 @@ from msgspec import Meta, Raw, Struct
 
 from devplugin.config import Pipeline
 from devplugin.model import LinkLayer, TopologyManager
+from devplugin.model.machine import MAX_NVLINKS
 from devplugin.resources import Mode
-from devplugin.topology.limits import MAX_NVLINKS
 
 ANNOTATION = "devplugin/report"
 VERSION = 1

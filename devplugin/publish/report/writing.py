@@ -8,8 +8,8 @@ import msgspec
 
 from devplugin.config import Config
 from devplugin.model import InputError, PodName, PodSpec, TopologyManager
+from devplugin.model.devices import name_order
 from devplugin.model.machine import numa_domain
-from devplugin.model.pci import name_order
 from devplugin.node.allocations import Allocation
 from devplugin.publish.report import format as wire
 from devplugin.resources import AdvertisedResource, Resources

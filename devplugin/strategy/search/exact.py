@@ -1,6 +1,6 @@
 """The best way to take so many GPUs and NICs from each subtree, up to the whole machine.
 
-`gpus` is always a vector of counts by lot, and `nics` one by demand (see `counts`). A part's
+`gpus` is always a vector of counts by lot, and `nics` one by demand (see `BITS`). A part's
 table has the best score for each of its possible `nics`, in their order.
 """
 
@@ -10,14 +10,21 @@ import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate, combinations
 
-from devplugin.strategy.search.budget import Budget
-from devplugin.strategy.search.counts import BITS, MASK, total
 from devplugin.strategy.search.nvlink import Lot, best_counts
 from devplugin.strategy.search.objective import Group, pairs
-from devplugin.strategy.search.problem import Item, Problem, Want
+from devplugin.strategy.search.problem import Budget, Item, Problem, Want
+
+# A vector of small counts is one integer, so that adding, hashing and comparing are one step.
+BITS = 16
+MASK = (1 << BITS) - 1
 
 Table = list[int]
 _STEPS_FOR_A_CALL = 20
+
+
+def total(counts: int) -> int:
+    """The sum of the counts, as casting out nines gives the sum of a number's digits."""
+    return counts % MASK
 
 
 def best_choice(
@@ -37,6 +44,8 @@ def best_choice(
 
 
 class _Search:
+    """What the parts of one search share: the candidates by device, and the wanted counts."""
+
     def __init__(
         self,
         problem: Problem,
@@ -219,6 +228,8 @@ class _Loose(_Part):
 
 
 class _Joined(_Part):
+    """Two parts as one: it tries each way to split the counts between them."""
+
     def __init__(self, search: _Search, left: _Part, right: _Part) -> None:
         super().__init__(search)
         self._left, self._right = left, right

@@ -5,49 +5,14 @@ from __future__ import annotations
 import heapq
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from devplugin.model import Machine
-from devplugin.model.machine import components
-from devplugin.strategy.search.budget import Budget
+from devplugin.strategy.search.objective import Fabric
+from devplugin.strategy.search.problem import Budget
 
-_PAIR = 1 << 24  # one more joined pair beats any number of links
 _TIES_WITHOUT_BUDGET = 4
 _STEPS_FOR_A_TIE = 4  # each is searched later, so too many should end the search early
-
-
-@dataclass(frozen=True)
-class Fabric:
-    class_of: dict[int, int]
-    """By device bit. Two GPUs of a class have the same links to every other GPU."""
-    island_of: list[int]
-    """By class."""
-    weights: list[list[int]]
-    """What one pair of GPUs from two classes is worth; 0 if NVLink does not join them."""
-
-    @classmethod
-    def of(cls, machine: Machine) -> Fabric:
-        ids, links = [gpu.id for gpu in machine.gpus], machine.nvlinks
-
-        def weight(one: frozenset[str], other: frozenset[str]) -> int:
-            count = links(min(one), max(other))
-            return count and count + _PAIR
-
-        classes = components(
-            ids, lambda a, b: all(links(a, c) == links(b, c) for c in ids if c not in (a, b))
-        )
-        islands = components(ids, lambda a, b: links(a, b) > 0)
-        return cls(
-            class_of={1 << ids.index(gpu): n for n, twins in enumerate(classes) for gpu in twins},
-            island_of=[next(n for n, i in enumerate(islands) if i & twins) for twins in classes],
-            weights=[[weight(one, other) for other in classes] for one in classes],
-        )
-
-    @classmethod
-    def none(cls, machine: Machine) -> Fabric:
-        return cls({1 << n: 0 for n in range(len(machine.gpus))}, [0], [[0]])
 
 
 class Lot(NamedTuple):

@@ -8,9 +8,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from devplugin.model import Device, Machine
-from devplugin.strategy.search.nvlink import Fabric
+from devplugin.model.machine import components
 
 _CRITERION_BITS = 28
+_PAIR = 1 << 24  # one more joined pair beats any number of links
 
 
 class Scale:
@@ -48,6 +49,8 @@ class Tally(NamedTuple):
 
 
 class Term(NamedTuple):
+    """One part of the score: a value that depends only on the tally of these devices."""
+
     members: frozenset[str]
     value: Callable[[Tally], int]
 
@@ -73,6 +76,41 @@ class Group:
         return sum(t(whole) for t in self.terms) + sum(t(gpus_only) for t in self.gpu_terms)
 
 
+@dataclass(frozen=True)
+class Fabric:
+    """The machine's NVLinks, with the GPUs sorted into classes of interchangeable ones."""
+
+    class_of: dict[int, int]
+    """By device bit. Two GPUs of a class have the same links to every other GPU."""
+    island_of: list[int]
+    """By class."""
+    weights: list[list[int]]
+    """What one pair of GPUs from two classes is worth; 0 if NVLink does not join them."""
+
+    @classmethod
+    def of(cls, machine: Machine) -> Fabric:
+        ids, links = [gpu.id for gpu in machine.gpus], machine.nvlinks
+
+        def weight(one: frozenset[str], other: frozenset[str]) -> int:
+            count = links(min(one), max(other))
+            return count + _PAIR if count else 0
+
+        classes = components(
+            ids, lambda a, b: all(links(a, c) == links(b, c) for c in ids if c not in (a, b))
+        )
+        islands = components(ids, lambda a, b: links(a, b) > 0)
+        return cls(
+            class_of={1 << ids.index(gpu): n for n, twins in enumerate(classes) for gpu in twins},
+            island_of=[next(n for n, i in enumerate(islands) if i & twins) for twins in classes],
+            weights=[[weight(one, other) for other in classes] for one in classes],
+        )
+
+    @classmethod
+    def none(cls, machine: Machine) -> Fabric:
+        """A fabric with no links, for objectives that ignore NVLink."""
+        return cls({1 << n: 0 for n in range(len(machine.gpus))}, [0], [[0]])
+
+
 class Measure(NamedTuple):
     """The criteria themselves, as functions of device IDs. Greater is better."""
 
@@ -81,11 +119,11 @@ class Measure(NamedTuple):
 
 
 class Objective:
-    """Built once for a machine.
+    """What a binder maximises on one machine, with its terms arranged as a tree of groups.
 
     `gain` is what a device adds by itself, given the mask of idle devices. With a `fabric`, the
-    most NVLink comes before all else. Where the terms are only `approximate`, as on a machine
-    that is no tree, nothing is proven without a `measure`.
+    most NVLink comes before all else. Where the terms are only `approximate`, as on a machine that
+    is no tree, nothing is proven without a `measure`.
     """
 
     def __init__(

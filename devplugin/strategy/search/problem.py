@@ -1,7 +1,11 @@
-"""A request in the search's own terms: bit masks and gains."""
+"""One search's input: the request in the search's own terms, and the budget that it may spend."""
 
 from __future__ import annotations
 
+import contextlib
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from devplugin.model import Gpu, Request
@@ -10,9 +14,15 @@ from devplugin.strategy.search.objective import Objective
 
 _GPUS_FIRST = 1 << 24
 
+_MANY_CANDIDATES = 48  # beyond it steps cost more, and time must be left for a second attempt
+_STEPS_BETWEEN_LOOKS = 25_000  # at the clock; an everyday search ends before the first
+
+# A step takes 0.1 to 0.2 microseconds. The seconds are only a backstop for a starved CPU.
+_limits = ContextVar("search_limits", default=(140_000, 0.2))
+
 
 class Item(NamedTuple):
-    """A candidate."""
+    """A `Candidate` in the search's terms. `gain` is what taking it adds to the score."""
 
     gain: int
     order_bit: int
@@ -23,18 +33,20 @@ class Item(NamedTuple):
 
 
 class Want(NamedTuple):
-    """A demand: `size` of `items`."""
+    """A `Demand` in the search's terms: `size` of `items`."""
 
     size: int
     items: list[Item]
     of_gpus: bool
 
     def settled(self, score: int) -> Want:
-        """With no choice left but the one in `score`."""
+        """This demand with no choice left but the one that `score` names."""
         return self._replace(items=[item for item in self.items if item.order_bit & score])
 
 
 class Problem:
+    """A `Request` in the search's terms: bit masks for sets of devices, and integer gains."""
+
     def __init__(self, request: Request, objective: Objective) -> None:
         self.objective = objective
         self.demands = sorted(
@@ -75,6 +87,7 @@ class Problem:
         return False
 
     def wants(self, without: frozenset[str] = frozenset()) -> list[Want]:
+        """The demands, GPUs first, without the candidates on these devices."""
         barred = self.objective.mask(without)
         return [
             Want(size, [item for item in items if not item.device_bit & barred], of_gpus)
@@ -82,6 +95,7 @@ class Problem:
         ]
 
     def grants(self, score: int) -> dict[str, dict[str, int]]:
+        """Decodes a score into the units that it grants, by resource and candidate."""
         return {
             demand.resource: demand.deal(
                 candidate
@@ -90,3 +104,41 @@ class Problem:
             )
             for demand, want in zip(self.demands, self._wants, strict=True)
         }
+
+
+@contextlib.contextmanager
+def search_limits(*, steps: int | None = None, seconds: float | None = None) -> Iterator[None]:
+    """Sets the budget of the searches inside the block, and in the tasks that it starts.
+
+    It is no argument of `search`, because a binder gets only a `Request`, whose fields are public.
+    """
+    outer_steps, outer_seconds = _limits.get()
+    token = _limits.set(
+        (outer_steps if steps is None else steps, outer_seconds if seconds is None else seconds)
+    )
+    try:
+        yield
+    finally:
+        _limits.reset(token)
+
+
+class Exhausted(Exception):
+    """A search has spent its budget."""
+
+
+class Budget:
+    """How long one exact search may run. It counts steps, so equal states get equal answers."""
+
+    def __init__(self, candidates: int) -> None:
+        steps, seconds = _limits.get()
+        self._limit = steps if candidates <= _MANY_CANDIDATES else steps // 2
+        self._spent = 0
+        self._next_look = min(_STEPS_BETWEEN_LOOKS, self._limit)
+        self._deadline = time.monotonic() + seconds
+
+    def spend(self, steps: int) -> None:
+        self._spent += steps
+        if self._spent > self._next_look:
+            if self._spent > self._limit or time.monotonic() > self._deadline:
+                raise Exhausted
+            self._next_look = min(self._spent + _STEPS_BETWEEN_LOOKS, self._limit)

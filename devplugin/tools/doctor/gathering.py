@@ -18,7 +18,7 @@ from devplugin.tools.doctor.checks.rdma import COUNTER_LIMITS
 from devplugin.tools.doctor.facts import DESCRIBED, CudaTrial, Facts, Kernel, Unknown
 from devplugin.tools.doctor.findings import Skip
 from devplugin.tools.doctor.sources import cuda, kernel, kubernetes, network, pcie, ports
-from devplugin.topology.nccl_tree import NcclTree
+from devplugin.topology.nccl import NcclTree
 from devplugin.topology.overlay import overlay
 
 T = TypeVar("T")

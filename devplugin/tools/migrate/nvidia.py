@@ -1,13 +1,24 @@
-"""The settings of NVIDIA's plugin: their spellings, and which of them wins."""
+"""The settings of NVIDIA's plugin: their spellings, which wins, and which config a node gets."""
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from devplugin.config.named import DEFAULT, NVIDIA_LABEL, config_name
+from devplugin.model.errors import unknown
 from devplugin.tools.migrate.values import Notes, Value
+
+_GFD = "read only by GPU Feature Discovery; keep NVIDIA's config for that."
+NO_EFFECT = "NVIDIA's plugin ignores it too; left out."
+_NOT_THE_PLUGINS = {"flags.gfd": _GFD, "flags.useNodeFeatureAPI": _GFD, "resources": NO_EFFECT}
+
+_LABEL_VALUE = re.compile(r"[a-z0-9]([-\w.]{0,61}[a-z0-9])?", re.ASCII)
+_NO_FILE = Value({}, "NVIDIA's defaults")
 
 
 class Setting(NamedTuple):
+    """One setting of NVIDIA's plugin, as a variable, as a flag and as a key of its config file."""
+
     variables: str
     """With spaces between aliases, as in `flags`. Of variables, the first that is set wins."""
     flags: str = ""
@@ -72,9 +83,6 @@ SETTINGS = (
 VARIABLES = {variable: setting for setting in SETTINGS for variable in setting.variables.split()}
 _FLAGS = {flag: setting for setting in SETTINGS for flag in setting.flags.split()}
 
-_GFD = "read only by GPU Feature Discovery; keep NVIDIA's config for that."
-NO_EFFECT = "NVIDIA's plugin ignores it too; left out."
-_NOT_THE_PLUGINS = {"flags.gfd": _GFD, "flags.useNodeFeatureAPI": _GFD, "resources": NO_EFFECT}
 _KEYS = [
     *("version", "sharing.timeSlicing", "sharing.mps", *_NOT_THE_PLUGINS),
     *(setting.key for setting in SETTINGS if setting.key),
@@ -99,12 +107,14 @@ def is_config(document: Value) -> bool:
 
 
 def from_variables(variables: Mapping[str, Value], source: str, notes: Notes) -> dict[str, Value]:
+    """The settings among environment variables, by name."""
     if others := sorted(variables.keys() - VARIABLES.keys()):  # their values may be secrets
         notes.add(source, f"not settings of NVIDIA's plugin, so left out: {', '.join(others)}.")
     return {s.name: variables[name] for name, s in reversed(VARIABLES.items()) if name in variables}
 
 
 def from_arguments(arguments: Iterable[Value], notes: Notes) -> dict[str, Value]:
+    """The settings among command-line arguments, by name."""
     found: dict[str, Value] = {}
     rest = iter(arguments)
     for argument in rest:
@@ -126,7 +136,10 @@ def from_arguments(arguments: Iterable[Value], notes: Notes) -> dict[str, Value]
 
 
 def in_force(file: Value, environment: Environment | None, notes: Notes) -> dict[str, Value]:
-    """Every setting by its name, and `sharing`. One that is at its default is an empty value."""
+    """Every setting by name, and `sharing`. A flag beats a variable, which beats the file.
+
+    A setting that is at its default is an empty value.
+    """
     file["version"].choice("v1")
     _note_unknown(file, "", notes)
     for key, effect in _NOT_THE_PLUGINS.items():
@@ -157,3 +170,68 @@ def _note_unknown(section: Value, prefix: str, notes: Notes) -> None:
     section.note_others((name for name, _, _ in below), notes)
     for name in dict.fromkeys(name for name, dot, _ in below if dot):
         _note_unknown(section[name], f"{prefix}{name}.", notes)
+
+
+def with_default(
+    files: list[tuple[str, Value]], environment: Environment | None, notes: Notes
+) -> dict[str, Value]:
+    """Returns NVIDIA's configs by name, with the one that an unlabelled node got as `default`.
+
+    There is always a `default`: else the chart's own would take over every GPU and NIC.
+    """
+    if environment is None:
+        notes.add(
+            "NVIDIA's environment",
+            "not given, though it overrides the file and decides which config a node without a "
+            "label gets. To be sure of both, import the DaemonSet's manifest too.",
+        )
+    environment = environment or Environment({}, {})
+    if (label := environment.get("NODE_LABEL")).text() not in ("", NVIDIA_LABEL):
+        notes.add(label, f"{label.text()} is not read; copy each node's value to {NVIDIA_LABEL}.")
+    if not files:
+        if (path := environment.get("CONFIG_FILE")).text():
+            notes.add(path, "that file was not given, so its settings, such as sharing, are lost.")
+        return {DEFAULT: _NO_FILE}
+
+    strategies = environment.get("FALLBACK_STRATEGIES").words()
+    fallbacks = [word.choice("named", "single", "empty") for word in strategies]
+    chosen = environment.get("DEFAULT_CONFIG")
+    default = _default(_by_name(files), chosen, fallbacks or ["named", "single"], notes)
+    if len(files) == 1 and default is files[0][1]:
+        return {DEFAULT: default}
+    configs = _by_name(files)
+    for name, file in configs.items():
+        if not _LABEL_VALUE.fullmatch(name):
+            raise file.error(f"no node label can name the config {name!r}; rename it")
+    if (displaced := configs.pop(DEFAULT, default)) is not default:
+        raise displaced.error(
+            f"nodes without a label get {default.source}, but here they get the config named "
+            f"{DEFAULT}; rename this one, and relabel its nodes"
+        )
+    return {DEFAULT: default, **dict(sorted(configs.items()))}
+
+
+def _by_name(files: list[tuple[str, Value]]) -> dict[str, Value]:
+    configs: dict[str, Value] = {}
+    for key, file in files:
+        if (name := config_name(key)) in configs:
+            raise file.error(f"{configs[name].source} is also the config {name!r}; rename one")
+        configs[name] = file
+    return configs
+
+
+def _default(configs: dict[str, Value], chosen: Value, fallbacks: list[str], notes: Notes) -> Value:
+    only = next(iter(configs.values())) if len(configs) == 1 else None
+    if chosen.text():
+        if config_name(chosen.text()) not in configs:
+            raise chosen.error(unknown("config", chosen.text(), configs))
+        return configs[config_name(chosen.text())]
+    for fallback in fallbacks:
+        if found := {"named": configs.get(DEFAULT), "single": only, "empty": _NO_FILE}[fallback]:
+            return found
+    notes.add(
+        f"configs.{DEFAULT}",
+        "the input names no config for nodes without a label, so they get whole GPUs, by "
+        "NVIDIA's environment and defaults alone.",
+    )
+    return _NO_FILE

@@ -33,7 +33,10 @@ class Notes:
 
 @dataclass(frozen=True)
 class Value:
-    """Scalars stay text: the setting decides how one is read, not YAML's guess."""
+    """A scalar, list or mapping from another program's file, with its place for messages.
+
+    Scalars stay text: the setting decides how one is read, not YAML's guess.
+    """
 
     data: "str | list[Value] | dict[str, Value] | None"
     source: str
@@ -44,7 +47,7 @@ class Value:
         return self.data is not None
 
     def __getitem__(self, key: str) -> "Value":
-        """In any letter case, as Go reads keys. A missing key gives an empty value."""
+        """Looks up a key in any letter case, as Go does. A missing key gives an empty value."""
         found = [value for name, value in self.pairs().items() if name.lower() == key.lower()]
         if len(found) > 1:
             raise found[1].error("given twice; keep one")
@@ -59,7 +62,7 @@ class Value:
         return InputError(": ".join(part for part in place if part))
 
     def build(self, make: Callable[..., T], *arguments: Any, **settings: Any) -> T:
-        """What our settings refuse is reported at this value."""
+        """Calls `make`, and reports its ValueError at this value's place."""
         try:
             return make(*arguments, **settings)
         except ValueError as error:
@@ -71,8 +74,10 @@ class Value:
         return self.data or {}
 
     def items(self) -> list["Value"]:
-        """A single item may stand without its list."""
-        return self.data if isinstance(self.data, list) else [self] if self else []
+        """The items of a list. A single item may stand without its list."""
+        if isinstance(self.data, list):
+            return self.data
+        return [self] if self else []
 
     def text(self) -> str:
         if isinstance(self.data, dict | list):
@@ -85,7 +90,7 @@ class Value:
         return [Value(word, self.source, self.line, self.path) for word in words if word]
 
     def choice(self, *valid: str) -> Any:
-        """The first is the default."""
+        """The one of `valid` that this value names. The first is the default."""
         if (text := self.text().lower() or valid[0]) not in valid:
             raise self.error(unknown("value", self.text(), valid))
         return text
@@ -102,6 +107,7 @@ class Value:
         return int(text)
 
     def note_others(self, known: Iterable[str], notes: Notes) -> None:
+        """Adds a note for each key that is not `known`."""
         folded = {key.lower() for key in known}
         for key, value in self.pairs().items():
             if key.lower() not in folded:
@@ -109,7 +115,7 @@ class Value:
 
 
 def documents(text: str, source: str) -> list[Value]:
-    """Those that are not empty."""
+    """Parses YAML or JSON into its documents, without the empty ones."""
     text = text.replace("\N{NO-BREAK SPACE}", " ")
     try:
         return _documents(text, source)

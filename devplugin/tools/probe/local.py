@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from devplugin.model import Distance, Gpu, Machine
-from devplugin.model.products import CONSUMER, ON_A_BOARD
+from devplugin.model.devices import CONSUMER, ON_A_BOARD
 from devplugin.tools.probe import pcie
 from devplugin.tools.probe.messages import Connect, Copy, Open, StartCuda, Verify, Write
 from devplugin.tools.probe.meter import Meter, Stuck

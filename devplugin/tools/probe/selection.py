@@ -8,7 +8,7 @@ from pathlib import Path
 
 from devplugin.hardware.rdma import node_exists, physical_function
 from devplugin.model import InputError, Machine, Nic
-from devplugin.model.pci import pci_address
+from devplugin.model.devices import pci_address
 from devplugin.node.allocations import Allocation, Allocations
 from devplugin.tools.probe.results import Obstacle
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devplugin.cli import main
-from devplugin.config import fleet, loads
+from devplugin.config import loads, named
 from devplugin.model import InputError
 from devplugin.strategy.registry import Strategies
 from devplugin.tools.migrate import nvidia, translate
@@ -242,7 +242,7 @@ def test_bad_input_is_refused_with_its_place(inputs, message):
 
 
 def check(text):
-    entries = fleet.in_values(text, "output") or {"": text}
+    entries = named.in_values(text, "output") or {"": text}
     return {name: loads(entry, "output", Strategies) for name, entry in entries.items()}
 
 

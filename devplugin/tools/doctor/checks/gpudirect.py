@@ -3,7 +3,7 @@
 import re
 
 from devplugin.model import Device, Distance, Gpu
-from devplugin.model.products import CONSUMER, ON_GRACE
+from devplugin.model.devices import CONSUMER, ON_GRACE
 from devplugin.tools.doctor.facts import CudaTrial, Facts, PcieFunction, need
 from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.topology.overlay import is_flat

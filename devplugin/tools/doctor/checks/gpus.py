@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from devplugin.health import findings as health
-from devplugin.health.saved import History
+from devplugin.health.findings import History
 from devplugin.model import Gpu, Vitals
-from devplugin.model.products import ON_A_BOARD, ON_GRACE
+from devplugin.model.devices import ON_A_BOARD, ON_GRACE
 from devplugin.model.snapshot import IMEX_CHANNEL
 from devplugin.tools.doctor.checks.gpudirect import is_a
 from devplugin.tools.doctor.facts import DESCRIBED, Facts, need

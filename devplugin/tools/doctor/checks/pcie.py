@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from devplugin.model import Device, Gpu, Nic
-from devplugin.model.products import CONSUMER, ON_GRACE
+from devplugin.model.devices import CONSUMER, ON_GRACE
 from devplugin.tools.doctor.checks.gpudirect import is_a
 from devplugin.tools.doctor.facts import Facts, PcieFunction, need
 from devplugin.tools.doctor.findings import Findings, Skip, fail, ok, warn

@@ -15,6 +15,7 @@ DEFAULT = "default"
 
 
 def config_name(key: str) -> str:
+    """The name of the config that a ConfigMap's key or a file holds: `a100.yaml` is `a100`."""
     return key.lower().removesuffix(".yaml").removesuffix(".yml").removesuffix(".json")
 
 
@@ -58,7 +59,7 @@ def in_values(text: str, source: str) -> Mapping[str, str] | None:
 
 
 def _in_place(node: yaml.Node, text: str) -> str:
-    """Its text alone, on the lines where it stands, so that errors name those."""
+    """Returns a node's text alone, on the lines where it stands, so that errors name those."""
     start, end = node.start_mark, node.end_mark
     return "\n" * start.line + " " * start.column + text[start.index : end.index]
 

@@ -1,4 +1,4 @@
-"""One result of `devplugin probe` in words."""
+"""One result of `devplugin probe` in words, for its progress lines and its report."""
 
 from devplugin.model.errors import printable
 from devplugin.tools.probe.results import Result

@@ -1,16 +1,17 @@
-"""What the settings in force in NVIDIA's plugin become."""
+"""Builds our config's `gpus` and `health` from NVIDIA's settings, and `nics` from Mellanox's."""
 
 import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from devplugin.config import GpuHandover, Gpus, Health, TimeSlicing, Xids
-from devplugin.config.gpus import MIG_PREFIX
+from devplugin.config import GpuHandover, Gpus, Health, NicPool, Nics, Selector, TimeSlicing, Xids
+from devplugin.config.settings import MIG_PREFIX, repeated
+from devplugin.model import LinkLayer
 from devplugin.tools.migrate.nvidia import NO_EFFECT
 from devplugin.tools.migrate.values import Notes, Value
 
-Settings = Mapping[str, Value]
+_InForce = Mapping[str, Value]
 _MAX_REPLICAS = 256
 _WAYS = "envvar", "volume-mounts", "cdi-annotations", "cdi-cri"
 _FOR_CDI = "left out; devplugin writes no CDI specs for GPUs, so give it to nvidia-ctk."
@@ -49,8 +50,21 @@ _LEFT_OUT_IF_ON = {
     "FAIL_ON_INIT_ERROR": "left out. Without NVML, devplugin keeps running and tries again.",
 }
 
+_MAX_SHARES = 10_000
+_LINK_TYPES = {"ether": LinkLayer.ETHERNET, "infiniband": LinkLayer.INFINIBAND}
+_SELECTORS = "vendors", "deviceIDs", "drivers", "ifNames", "linkTypes"
+_DIFFERENCES = (
+    "Mellanox's plugin set the matched interfaces up when it started, and devplugin does not. "
+    "Have the host bring them up: a NIC whose link is down counts as unhealthy.",
+    "Mellanox's plugin handed over the umad and issm nodes, with which a pod can manage the "
+    "fabric, so these are kept. NCCL needs neither: to drop them, remove `nics.umad` and "
+    "`nics.issm`.",
+    "Mellanox's plugin set no variables. To keep NCCL_IB_HCA unset, add `nics.env.nccl: false`.",
+)
 
-def offered(settings: Settings, notes: Notes) -> Gpus:
+
+def gpus_section(settings: _InForce, notes: Notes) -> Gpus:
+    """Translates the settings in force in NVIDIA's plugin."""
     for name, (usual, effect) in _LEFT_OUT.items():
         if (text := settings[name].text()) and text.lower() not in usual:
             notes.add(settings[name], effect.format(text))
@@ -67,7 +81,7 @@ def offered(settings: Settings, notes: Notes) -> Gpus:
     )
 
 
-def _handover(settings: Settings, notes: Notes) -> GpuHandover:
+def _handover(settings: _InForce, notes: Notes) -> GpuHandover:
     ways, channels = settings["DEVICE_LIST_STRATEGY"], settings["IMEX_CHANNEL_IDS"]
     if any(channel.number() for channel in channels.words()):
         raise channels.error("only channel 0 can be given")
@@ -96,7 +110,7 @@ def _handover(settings: Settings, notes: Notes) -> GpuHandover:
     return handover
 
 
-def _time_slicing(settings: Settings, gpus: Gpus, notes: Notes) -> tuple[TimeSlicing, ...]:
+def _time_slicing(settings: _InForce, gpus: Gpus, notes: Notes) -> tuple[TimeSlicing, ...]:
     block, mps = settings["sharing"]["timeSlicing"], settings["sharing"]["mps"]
     policy = settings["SHARED_DEVICES_ALLOCATION_POLICY"]
     if mps:
@@ -125,7 +139,7 @@ def _time_slicing(settings: Settings, gpus: Gpus, notes: Notes) -> tuple[TimeSli
 
 
 def _switch(block: Value, key: str, notes: Notes) -> bool:
-    """Unlike its other keys, NVIDIA's plugin knows these in one letter case only."""
+    """Reads a time-slicing switch, which NVIDIA's plugin knows in one letter case only."""
     if block[key] and key not in block.pairs():
         notes.add(block[key], f"it is not spelled {key}, so {NO_EFFECT}")
         return False
@@ -133,6 +147,7 @@ def _switch(block: Value, key: str, notes: Notes) -> bool:
 
 
 def _replicas(block: Value, gpus: Gpus, notes: Notes) -> dict[str, int]:
+    """The number of replicas of each time-sliced resource."""
     block.note_others(("renameByDefault", "failRequestsGreaterThanOne", "resources"), notes)
     if not block["resources"].items():
         raise block["resources"].error("list at least one, with `name` and `replicas`")
@@ -157,7 +172,8 @@ def _replicas(block: Value, gpus: Gpus, notes: Notes) -> dict[str, int]:
     return replicas
 
 
-def health(settings: Settings, notes: Notes) -> Health:
+def health_section(settings: _InForce, notes: Notes) -> Health:
+    """Translates the lists of Xids that NVIDIA's plugin ignores or counts."""
     off, on = settings["DP_DISABLE_HEALTHCHECKS"], settings["DP_ENABLE_HEALTHCHECKS"]
     ignored, fatal = _xids(off, notes), _xids(on, notes)
     if fatal is None:
@@ -186,7 +202,7 @@ def health(settings: Settings, notes: Notes) -> Health:
 
 
 def _xids(value: Value, notes: Notes) -> set[int] | None:
-    """None stands for all."""
+    """The Xids that a variable lists, or None if it says `all`."""
     words = [word.text().lower() for word in value.words()]
     if "all" in words or "xids" in words:
         return None
@@ -197,3 +213,71 @@ def _xids(value: Value, notes: Notes) -> set[int] | None:
         else:
             notes.add(value, f"{word!r} is no Xid, so {NO_EFFECT}")
     return numbers
+
+
+def nics_section(file: Value, cdi: bool, notes: Notes) -> Nics:
+    """Translates the config.json of Mellanox's shared RDMA plugin."""
+    file.note_others(("configList", "periodicUpdateInterval"), notes)
+    if interval := file["periodicUpdateInterval"]:
+        notes.add(interval, "left out; NICs are always followed as they come and go.")
+    entries = file["configList"]
+    if not entries.items():
+        raise entries.error("empty; list at least one resource")
+    pools = tuple(pool for entry in entries.items() if (pool := _pool(entry, notes)))
+    if twice := repeated(pool.resource for pool in pools):
+        raise entries.error(f"two resources are both named {twice!r}; rename one")
+    for difference in _DIFFERENCES:
+        notes.add(file, difference)
+    via = "cdi-annotations" if cdi else "device-specs"
+    return entries.build(Nics, pools=pools, via=via, umad=True, issm=True)
+
+
+def _pool(entry: Value, notes: Notes) -> NicPool | None:
+    keys = "resourceName", "resourcePrefix", "rdmaHcaMax", "selectors", "devices"
+    entry.note_others(keys, notes)
+    if not (name := entry["resourceName"].text()):
+        raise entry["resourceName"].error("missing; name the resource that pods ask for")
+    resource = f"{entry['resourcePrefix'].text() or 'rdma'}/{name}"
+    slots = entry["rdmaHcaMax"]
+    if not slots.number():
+        notes.add(slots, f"0, so no pod could have {resource}; the resource is left out.")
+        return None
+    if slots.number() > _MAX_SHARES:
+        notes.add(slots, f"cut to the limit of {_MAX_SHARES}.")
+    return entry.build(
+        NicPool,
+        resource=resource,
+        mode="pool",
+        shares=min(slots.number(), _MAX_SHARES),
+        include=(_selector(entry, notes),),
+    )
+
+
+def _selector(entry: Value, notes: Notes) -> Selector:
+    selectors, devices = entry["selectors"], entry["devices"].items()
+    selectors.note_others(_SELECTORS, notes)
+    vendors, models, drivers, netdevs, links = (selectors[key].items() for key in _SELECTORS)
+    if bool(devices) == any((vendors, models, drivers, netdevs, links)):
+        raise entry.error("give either `selectors` or `devices`, as Mellanox's plugin demands")
+    for value in *vendors, *models, *links:
+        if value.text() != value.text().lower().removeprefix("0x"):
+            notes.add(value, "spelled so, it matched no NIC in Mellanox's plugin; now it does.")
+    return entry.build(
+        Selector,
+        netdev=tuple(map(_literal, devices or netdevs)),
+        vendor=tuple(value.text().lower() for value in vendors),
+        model=tuple(value.text().lower() for value in models),
+        driver=tuple(map(_literal, drivers)),
+        link_layer=tuple(_LINK_TYPES[_named(link).choice(*_LINK_TYPES)] for link in links),
+    )
+
+
+def _named(value: Value) -> Value:
+    if not value.text():
+        raise value.error("empty; remove it")
+    return value
+
+
+def _literal(value: Value) -> str:
+    """Escapes a name for a selector, since Mellanox's plugin knows no patterns."""
+    return re.sub(r"[*?[]", r"[\g<0>]", _named(value).text())

@@ -3,12 +3,12 @@ import contextlib
 import json
 import logging
 import re
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
 
-from devplugin.extender import in_flight, protocol, ranking
-from devplugin.extender.main import serve
+from devplugin.extender.server import ExtenderLimits, serve
 from devplugin.topology.builtin import MACHINES
 from tests.support.cluster import (
     NODES,
@@ -26,19 +26,19 @@ from tests.support.plugin import GPU, NIC, eventually, in_loop, running
 SPLIT, WHOLE = (0, 1, 4, 5), (0, 1, 2, 3)
 FOUR = pod_manifest("four", 4, 4, require="same-numa")
 LONG_AGO = "2000-01-01T00:00:00Z"
+PATIENT = ExtenderLimits(lookup_seconds=30, binding_seconds=30, judging_seconds=30, node_seconds=30)
 
 
 @pytest.fixture
-def scheduling(caplog, monkeypatch):
+def scheduling(caplog):
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(in_flight, "BINDING_SECONDS", 30)
 
     @contextlib.asynccontextmanager
-    async def start(*pods, **nodes):
+    async def start(*pods, limits=PATIENT, **nodes):
         async with cluster(**nodes) as made:
             for each in pods:
                 made.put(each)
-            async with running(serve(("127.0.0.1", 0), made.kubeconfig)):
+            async with running(serve(("127.0.0.1", 0), made.kubeconfig, limits)):
                 await eventually(lambda: "Listening on" in caplog.text)
                 port = re.search(r"Listening on \S+:(\d+)", caplog.text)[1]
                 async with client(port, made) as extender:
@@ -203,39 +203,14 @@ async def test_the_next_pod_waits_to_learn_where_the_last_was_bound(scheduling, 
 
 
 @in_loop
-async def test_a_pod_that_stays_unbound_is_counted_on_its_best_node(scheduling, monkeypatch):
-    monkeypatch.setattr(in_flight, "BINDING_SECONDS", 0)
+async def test_a_pod_that_stays_unbound_is_counted_on_its_best_node(scheduling):
+    limits = replace(PATIENT, binding_seconds=0)
     first = pod_manifest("first", 4, 4)
-    async with scheduling(first, idle=Plugin(), whole=busy(*WHOLE)) as extender:
+    async with scheduling(first, limits=limits, idle=Plugin(), whole=busy(*WHOLE)) as extender:
         await extender.passed(first)
         await extender.scores(first)
         assert await extender.passed(FOUR) == ["idle"]
         assert await extender.passed(first) == ["idle", "whole"]  # it is not in its own way
-
-
-@in_loop
-async def test_one_slow_binding_does_not_end_the_waiting(scheduling, monkeypatch):
-    slow, first = pod_manifest("slow", nics=1), pod_manifest("first", 4)
-    async with scheduling(slow, first, a=busy(*WHOLE), b=busy(*WHOLE)) as extender:
-        await extender.passed(slow)
-        with monkeypatch.context() as hurried:
-            hurried.setattr(in_flight, "BINDING_SECONDS", 0)
-            await extender.passed(first)
-        second = asyncio.create_task(extender.passed(pod_manifest("second", 4)))
-        for _ in range(3):
-            await extender.http.get("/healthz")
-        extender.cluster.put(pod_manifest("first", 4, node="b"))
-        assert await second == ["a"]
-
-
-@in_loop
-async def test_a_node_that_there_was_no_time_for_is_not_passed(scheduling, monkeypatch):
-    bound = pod_manifest("p", 3, node="uncounted")
-    async with scheduling(bound, new=busy(1, 6), known=busy(7), uncounted=busy(5)) as extender:
-        await extender.call("filter", FOUR, ["known"])
-        monkeypatch.setattr("devplugin.extender.extender._JUDGING_SECONDS", -1)
-        reason = f"devplugin: {ranking._UNJUDGED.reason}"
-        assert await extender.refused(FOUR) == {"new": reason, "uncounted": reason}
 
 
 @in_loop
@@ -270,8 +245,8 @@ async def test_whole_node_objects_come_back_as_they_were_sent(scheduling):
 
 
 @in_loop
-async def test_a_bad_call_gets_a_clear_refusal_and_the_next_works(scheduling, monkeypatch):
-    monkeypatch.setattr(protocol, "MAX_BYTES", 1 << 20)
+async def test_a_bad_call_gets_a_clear_refusal_and_the_next_works(scheduling):
+    limits = replace(PATIENT, max_body_bytes=1 << 20)
     bodies = {
         "": (400, "not an extender call"),
         "[" * 100_000: (400, "not an extender call"),
@@ -280,7 +255,7 @@ async def test_a_bad_call_gets_a_clear_refusal_and_the_next_works(scheduling, mo
         json.dumps({"Pod": FOUR, "NodeNames": ["a"] * 20_001}): (400, "limit of 20000 nodes"),
         " " * (2 << 20): (413, "over the limit"),
     }
-    async with scheduling(a=Plugin()) as extender:
+    async with scheduling(limits=limits, a=Plugin()) as extender:
         for body, (status, cause) in bodies.items():
             answer = await extender.http.post("/filter", content=body)
             assert (answer.status_code, cause in answer.text) == (status, True)

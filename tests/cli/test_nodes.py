@@ -39,14 +39,14 @@ async def test_the_tree_shows_what_is_free_and_why_a_request_does_not_fit():
 
 
 @in_loop
-async def test_a_running_pod_fits_where_it_is(monkeypatch):
-    monkeypatch.setattr("devplugin.kube.watch._PAGE_SIZE", 2)
+async def test_a_running_pod_fits_where_it_is():
     mine = Plugin(held={"p": {GPU: [f"GPU{n}" for n in range(8)]}})
     async with cluster(a=mine, b=busy(0), c=Plugin(config="nics: {enabled: false}")) as made:
+        made.page_size = 2
         made.put(pod_manifest("p", 8, 1, node="a"))
-        survey = json.loads((await nodes(made, "--pod=p", "-o", "json")).output)
+        summary = json.loads((await nodes(made, "--pod=p", "-o", "json")).output)
         missing = await nodes(made, "--pod=default/q")
-    assert [(node["answer"]["fits"], node["answer"]["reason"]) for node in survey["nodes"]] == [
+    assert [(node["answer"]["fits"], node["answer"]["reason"]) for node in summary["nodes"]] == [
         (True, None),
         (False, "too little nvidia.com/gpu is free"),
         (False, "it has no rdma/hca"),

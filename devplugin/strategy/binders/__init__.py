@@ -1,1 +1,0 @@
-"""The built-in binders. All but `first-fit` are an objective handed to `search`."""
