@@ -1,7 +1,9 @@
 import asyncio
 import time
+from datetime import UTC, datetime
 
 import msgspec
+import pytest
 
 from devplugin.extender.cache import ClusterCache, NodeManifest
 from devplugin.extender.in_flight import InFlight
@@ -9,7 +11,7 @@ from devplugin.extender.verdict import CannotTell, Fit
 from devplugin.kube.manifests import Pod
 from devplugin.model import NoFit
 from tests.support.cluster import Plugin, busy, node_manifest, pod_manifest
-from tests.support.plugin import in_loop
+from tests.support.plugin import GPU, NIC, in_loop
 
 LONG_AGO = "2000-01-01T00:00:00Z"
 NO_TIME = NoFit(reason="there was no time to judge this node")
@@ -54,6 +56,54 @@ def test_one_node_with_many_new_pods_cannot_take_all_the_time():
     assert (found["a"], type(found["b"])) == (NO_TIME, Fit)
 
 
+def test_a_report_that_lacks_a_pod_goes_stale_a_minute_after_its_start():
+    just_now = datetime.now(UTC).isoformat()
+    assert free_gpus(cache_of(pod("p", 2, node="a", started=just_now), a=Plugin())) == 6
+    assert free_gpus(cache_of(pod("p", 2, node="a", started="unreadable"), a=Plugin())) == 6
+    assert "stale" in free_gpus(cache_of(pod("p", 2, node="a", started=LONG_AGO), a=Plugin()))
+
+
+def test_a_pod_that_no_report_could_list_does_not_make_one_stale():
+    first = [{"name": "first", "resources": {"limits": {GPU: "2"}}}]
+    init_only = pod("p", node="a", started=LONG_AGO, initContainers=first)
+    foreign = pod("q", node="a", started=LONG_AGO, limits={"example.com/fpga": 1})
+    assert free_gpus(cache_of(init_only, foreign, a=Plugin())) == 6
+
+
+def test_a_report_from_half_way_through_an_admission_counts_only_once_the_pod_has_started():
+    half = Plugin(held={"p": {NIC: ["mlx5_0"]}})
+    assert free_gpus(cache_of(pod("p", 2, 1, node="a"), a=half)) == 6
+    assert free_gpus(cache_of(pod("p", 2, 1, node="a", started=LONG_AGO), a=half)) == 8
+
+
+def test_a_device_that_is_both_held_and_unhealthy_is_subtracted_once():
+    assert free_gpus(cache_of(a=busy(0, sick=("GPU0",)))) == 7
+
+
+def test_a_bound_pod_that_cannot_be_judged_leaves_its_node_unknown():
+    many = [{"name": f"c{n}", "resources": {"limits": {GPU: "1"}}} for n in range(99)]
+    assert "too many" in free_gpus(cache_of(pod("p", node="a", initContainers=many), a=Plugin()))
+
+
+def test_a_finished_pod_holds_nothing():
+    finished = pod("p", 2, node="a")
+    finished.status.phase = "Succeeded"
+    assert free_gpus(cache_of(finished, a=Plugin())) == 8
+
+
+def test_a_new_list_drops_what_went_while_the_watch_was_down():
+    cache = cache_of(pod("p", 2, node="a"), a=Plugin(), b=Plugin())
+    cache.pod_store.replace([])
+    cache.node_store.replace([node("a", Plugin())])
+    assert (free_gpus(cache), list(cache.nodes)) == (8, ["a"])
+
+
+def test_a_node_whose_reports_are_all_unreadable_alike_is_logged_once(caplog):
+    cache = cache_of(a='{"version": 2}')
+    cache.node_store.put(node("a", '{"version": 2, "more": 1}'))
+    assert len(caplog.records) == 1
+
+
 async def exists(spec):
     return spec.uid != "deleted"
 
@@ -81,3 +131,50 @@ async def test_two_slow_bindings_end_the_waiting_until_a_pod_is_bound():
     assert not await waits_for(in_flight, "q")
     cache.pod_store.put(pod("first", 1, node="b"))
     assert await waits_for(in_flight, "r")
+
+
+@in_loop
+async def test_nobody_waits_for_a_pod_with_one_node_and_it_is_counted_there():
+    cache = cache_of(a=Plugin())
+    assert not await waits_for(InFlight(cache, exists), "p", nodes="a")
+    assert free_gpus(cache) == 7
+
+
+@pytest.mark.parametrize("name", ["deleted", "next"])
+@in_loop
+async def test_a_pod_is_not_kept_waiting_by_a_deleted_one_or_by_itself(name):
+    cache = cache_of(a=Plugin(), b=Plugin())
+    assert not await waits_for(InFlight(cache, exists), name)
+    assert free_gpus(cache) == 8
+
+
+@in_loop
+async def test_a_pod_that_is_deleted_during_the_wait_is_counted_nowhere():
+    cache = cache_of(pod("p", 1), a=Plugin(), b=Plugin())
+    in_flight = InFlight(cache, exists)
+    in_flight.passed(pod("p", 1).to_model(), ["a", "b"])
+    asyncio.get_running_loop().call_soon(cache.pod_store.delete, pod("p", 1))
+    await in_flight.settle("next", 0.01)
+    assert free_gpus(cache) == 8
+
+
+@pytest.mark.parametrize(("bound", "free_at_last"), [(False, 8), (True, 7)])
+@in_loop
+async def test_an_assumed_pod_expires_unless_it_is_bound(bound, free_at_last):
+    cache = cache_of(a=Plugin(), b=Plugin())
+    in_flight = InFlight(cache, exists, assumed_seconds=-1)
+    await time_out_on(in_flight, "p")
+    cache.pod_store.put(pod("p", 1, node="a" if bound else ""))
+    assert free_gpus(cache) == 7
+    await in_flight.settle("next", 0)
+    assert free_gpus(cache) == free_at_last
+
+
+@in_loop
+async def test_another_pods_scores_do_not_move_the_pod_in_flight():
+    cache = cache_of(a=Plugin(), b=Plugin())
+    in_flight = InFlight(cache, exists)
+    in_flight.passed(pod("p", 1).to_model(), ["a", "b"])
+    in_flight.favoured(pod("other", 1).to_model(), "b")
+    await in_flight.settle("next", 0)
+    assert free_gpus(cache) == 7

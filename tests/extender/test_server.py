@@ -261,3 +261,22 @@ async def test_a_bad_call_gets_a_clear_refusal_and_the_next_works(scheduling):
             assert (answer.status_code, cause in answer.text) == (status, True)
             assert await extender.passed(FOUR) == ["a"]
         assert (await extender.http.get("/filter")).status_code == 405
+
+
+@pytest.mark.parametrize("change", [{"metadata": {"uid": "new"}}, {"status": {"phase": "Failed"}}])
+@in_loop
+async def test_an_unseen_pod_that_was_replaced_or_has_ended_is_not_counted(scheduling, change):
+    first = pod_manifest("first", 4, 4)
+    async with scheduling(a=busy(*WHOLE)) as extender:
+        extender.cluster.hold_watches(True)
+        extender.cluster.put({key: first[key] | change.get(key, {}) for key in first})
+        assert await extender.passed(first) == await extender.passed(FOUR) == ["a"]
+
+
+@in_loop
+async def test_every_node_passes_while_the_watches_are_down(scheduling):
+    async with scheduling(a=busy(*SPLIT)) as extender:
+        assert await extender.passed(FOUR) == []
+        extender.cluster.go_down()
+        await until_passed(extender, FOUR, ["a"])
+        assert (await extender.http.get("/readyz")).status_code == 503

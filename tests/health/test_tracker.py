@@ -5,6 +5,7 @@ import pytest
 
 from devplugin.config import Health, Xids, loads
 from devplugin.health import Saved, Tracker
+from devplugin.health.findings import History, of_gpu, of_nic
 from devplugin.model import (
     Absence,
     Gpu,
@@ -315,3 +316,66 @@ def test_the_settings_are_read_and_checked():
         loads("health: {xids: {reset: 94, ignore: 94}}", "c.yaml")
     with pytest.raises(InputError, match="zero or more"):
         loads("health: {holdDownSeconds: -1}", "c.yaml")
+
+
+def test_a_cap_below_the_first_hold_down_does_not_shorten_it():
+    assert Node(hold_down_seconds=10, max_hold_down_seconds=5).seconds_out() == 10
+
+
+def test_a_burst_of_xids_is_one_relapse():
+    node = Node()
+    for _ in range(5):
+        node.xid(74)
+    assert node.wait(30) == {}
+
+
+def test_endless_relapses_without_a_hold_down_do_not_overflow():
+    node = Node(hold_down_seconds=0)
+    for serial in range(1100):
+        verdicts = node.see(xids=(Xid(serial=serial, gpu="g0", number=74),))
+    assert verdicts == {}
+
+
+def test_a_repeated_xid_keeps_the_time_of_its_first_occurrence():
+    node = Node()
+    node.xid(109)
+    node.wait(100)
+    node.xid(109)
+    node.restart()
+    assert node.conditions["g0"].since == 1000
+
+
+def test_a_cordon_stays_with_its_gpu_when_the_names_shift():
+    node = Node(cordon=("GPU0",))
+    first, second = node.snapshot.machine.gpus
+    swapped = Machine.build([replace(first, name="GPU1"), replace(second, name="GPU0")])
+    assert node.see(machine=swapped) == node.restart() == {"g0": "cordoned"}
+
+
+def test_a_missing_nic_is_not_blamed_on_nvidias_driver():
+    verdicts = Node().see(nvml=NvmlState.UNAVAILABLE, absent={"n0": Absence.MISSING})
+    assert verdicts == {"n0": "missing"}
+
+
+def test_the_readings_of_a_gpu_that_cannot_be_polled_are_not_judged():
+    vitals = Vitals(error="a call hangs", uncorrected_ecc=1)
+    assert [finding.reason for finding in of_gpu(vitals, History())] == ["unresponsive"]
+
+
+def test_the_rate_of_a_port_that_is_down_is_neither_judged_nor_remembered():
+    node = Node()
+    node.nic(replace(DOWN, rate_gbps=800))
+    node.nic(UP)
+    assert node.wait(30) == {}
+    nic = replace(node.snapshot.machine.nics[0], ports=(DOWN,))
+    found = of_nic(nic, Health(), described=False, best={1: 400}, usual={})
+    assert [finding.reason for finding in found] == ["link_down"]
+
+
+def test_a_nic_is_not_slow_for_lack_of_a_rate_a_model_or_present_peers():
+    node = Node()
+    assert node.nic(replace(UP, rate_gbps=0)) == {}
+    node.nic(SLOW)
+    assert "n0" not in node.restart(absent=dict.fromkeys(["n1", "n2"], Absence.MISSING))
+    unnamed = [replace(nic, model=None) for nic in node.snapshot.machine.nics]
+    assert node.restart(machine=Machine.build([], unnamed), absent={}) == {}

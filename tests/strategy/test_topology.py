@@ -235,3 +235,26 @@ def test_shared_devices_go_by_the_sorters_before_the_leftovers():
 
     assert place(1) == {"GPU0": 1}  # though it breaks up the pair 0-2
     assert place(3) == {"GPU0": 2, "GPU1": 1}
+
+
+def test_the_order_of_shared_gpus_counts_before_that_of_shared_nics():
+    machine = by_name(MACHINES["hgx-h100"]())
+
+    def demand(resource, *ids):
+        shares = (Candidate(id=id, device=machine.devices[id], free=2, total=2) for id in ids)
+        return Demand(resource=resource, units=1, candidates=tuple(shares))
+
+    demands = demand(GPU, "GPU0", "GPU1"), demand(NIC, "mlx5_1", "mlx5_2", "mlx5_0")
+    assert granted(bind(Request(machine=machine, demands=demands), Topology())) == {
+        "GPU0",
+        "mlx5_0",
+    }
+
+
+def test_the_clock_ends_a_long_search_that_has_steps_left():
+    dgx = MACHINES["dgx-2"]()
+    machine = Machine.build(dgx.gpus, dgx.nics, nvlinks=lambda a, b: int(b.index - a.index == 8))
+    asked = request(machine, 7, 4)
+    assert bind(asked, Topology()).optimal
+    with search_limits(seconds=-1):
+        assert not bind(asked, Topology()).optimal

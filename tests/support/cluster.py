@@ -118,6 +118,11 @@ class Cluster:
         self.watches_held = held
         self.changes.notify()
 
+    def go_down(self):
+        self.server.close()
+        for connection in self.connections:
+            connection.cancel()
+
     async def converse(self, reader, writer):
         self.connections.add(task := asyncio.current_task())
         task.add_done_callback(self.connections.discard)
@@ -158,7 +163,7 @@ async def cluster(**nodes):
     made = Cluster()
     for name, plugin in nodes.items():
         made.put(node_manifest(name, plugin))
-    server = await asyncio.start_server(made.converse, "127.0.0.1", 0)
+    server = made.server = await asyncio.start_server(made.converse, "127.0.0.1", 0)
     with contextlib.closing(server), short_folder() as folder:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         made.kubeconfig = folder / "kubeconfig"
@@ -169,8 +174,7 @@ async def cluster(**nodes):
         }
         made.kubeconfig.write_text(json.dumps(config))
         yield made
-    for connection in made.connections:
-        connection.cancel()
+    made.go_down()
     await asyncio.gather(*made.connections)
 
 

@@ -1,0 +1,49 @@
+from dataclasses import replace
+
+import pytest
+
+from devplugin.extender.verdict import CannotTell, Fit, FreeDevices, Judge, PodRequest, scores
+from devplugin.model import ContainerSpec, NoFit, Role
+from devplugin.publish import report
+from tests.support.cluster import Plugin
+from tests.support.plugin import GPU, NIC, pod
+
+
+def verdict(*containers, machine="hgx-h100", required=()):
+    """Each container is its role and its limits."""
+    free = FreeDevices.of(report.read(Plugin(machine, "version: 1").report()).shape)
+    request = PodRequest(tuple((role, tuple(wants.items())) for role, wants in containers))
+    return Judge().verdict(free, request, frozenset(required))
+
+
+def test_a_node_is_not_judged_for_resources_that_its_plugin_does_not_advertise():
+    assert isinstance(verdict((Role.APP, {"example.com/fpga": 1})), CannotTell)
+
+
+@pytest.mark.parametrize(("machine", "most"), [("aws-p5", 25), ("gb200", 64)])
+def test_the_larger_a_node_the_fewer_containers_are_judged_on_it(machine, most):
+    small = Role.INIT, {GPU: 1}
+    assert isinstance(verdict(*[small] * most, machine=machine), Fit)
+    assert isinstance(verdict(*[small] * (most + 1), machine=machine), CannotTell)
+
+
+def test_what_is_kept_of_a_huge_pod_is_bounded():
+    containers = [ContainerSpec(name=str(n), wants={GPU: 1}) for n in range(500)]
+    request = PodRequest.of(pod("p", *containers, strategy="x" * 9999))
+    assert (len(request.containers), len(request.strategy)) == (65, 64)
+
+
+def test_gpudirect_is_not_met_without_a_nic():
+    assert isinstance(verdict((Role.APP, {GPU: 1}), required=["gpudirect"]), NoFit)
+
+
+def test_requirements_are_about_the_containers_that_keep_running():
+    containers = (Role.INIT, {GPU: 8}), (Role.APP, {GPU: 1})
+    assert isinstance(verdict(*containers, required=["same-numa"]), Fit)
+
+
+def test_scores_stay_on_the_scale_and_on_their_side_of_neutral():
+    fit = verdict((Role.APP, {GPU: 1, NIC: 1}))
+    ranks = [((loss,), (-n,)) for loss in (0, -1) for n in range(7)]
+    found = scores({str(rank): replace(fit, rank=rank) for rank in ranks})
+    assert list(found.values()) == [10, 9, 8, 7, 6, 6, 6, 4, 3, 2, 1, 0, 0, 0]
