@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from benchmarks import table
 from devplugin.model import Gpu, LinkLayer, Machine, Nic, Port
-from devplugin.strategy.binders import Topology
+from devplugin.strategy.binders import TopologyBinder
 from devplugin.strategy.pipeline import bind
 from devplugin.strategy.search.problem import search_limits
 from devplugin.topology.builtin import MACHINES
@@ -103,14 +103,14 @@ def measure(states):
     """For each machine: its name, its GPU count, each state's seconds, and how many were proven."""
     rng, results = random.Random(1), []
     for name, host, replicas in shapes():
-        bind(request(host), Topology())  # the daemon indexes a machine when it appears
+        bind(request(host), TopologyBinder())  # the daemon indexes a machine when it appears
         gc.collect()
         gc.freeze()
         times, proven = [], 0
         for _ in range(states):
             asked = state(rng, host, replicas)
             started = time.process_time()
-            proven += bind(asked, Topology()).optimal
+            proven += bind(asked, TopologyBinder()).optimal
             times.append(time.process_time() - started)
         results.append((name, len(host.gpus), times, proven))
     return results

@@ -22,7 +22,7 @@ from devplugin.extender.verdict import (
     parse_requirements,
 )
 from devplugin.kube import Api
-from devplugin.kube.manifests import Pod
+from devplugin.kube.manifests import PodManifest
 from devplugin.kube.watch import Watch
 from devplugin.model import InputError, NoFit, PodSpec, Role
 from devplugin.model.pods import peak
@@ -106,11 +106,11 @@ class ClusterCache:
         self._node_seconds = node_seconds
         self._counted_on: dict[str, str] = {}  # the node, by pod UID
 
-    def watches(self, api: Api) -> tuple[Watch[NodeManifest], Watch[Pod]]:
+    def watches(self, api: Api) -> tuple[Watch[NodeManifest], Watch[PodManifest]]:
         nodes, pods = self.node_store, self.pod_store
         return (
             Watch(api, "/api/v1/nodes", {}, NodeManifest, nodes, what="the nodes", paged=True),
-            Watch(api, "/api/v1/pods", _UNFINISHED, Pod, pods, what="the pods", paged=True),
+            Watch(api, "/api/v1/pods", _UNFINISHED, PodManifest, pods, what="the pods", paged=True),
         )
 
     def verdicts(self, pod: PodSpec, names: Iterable[str], seconds: float) -> dict[str, Verdict]:
@@ -251,13 +251,13 @@ class _PodStore:
 
     cache: ClusterCache
 
-    def replace(self, objects: list[Pod]) -> None:
+    def replace(self, objects: list[PodManifest]) -> None:
         for uid in self.cache.pods.keys() - {pod.metadata.uid for pod in objects}:
             self._set(uid, None)
         for pod in objects:
             self.put(pod)
 
-    def put(self, changed: Pod) -> None:
+    def put(self, changed: PodManifest) -> None:
         spec, started = changed.to_model(), math.inf
         if not spec.awaiting_admission:
             started = time.time()
@@ -266,7 +266,7 @@ class _PodStore:
         pod = CachedPod(changed.spec.node_name, PodRequest.of(spec), started)
         self._set(spec.uid, pod if spec.wants_devices and not spec.finished else None)
 
-    def delete(self, gone: Pod) -> None:
+    def delete(self, gone: PodManifest) -> None:
         self._set(gone.metadata.uid, None)
 
     def _set(self, uid: str, pod: CachedPod | None) -> None:

@@ -1,4 +1,4 @@
-"""The extender's process: the JSON of kube-scheduler's calls, their answers, and `serve`."""
+"""The extender's process: it tracks the pod in flight, and answers kube-scheduler's calls."""
 
 import asyncio
 import collections
@@ -6,7 +6,8 @@ import contextlib
 import gc
 import logging
 import signal
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,22 +16,89 @@ from msgspec import Raw, Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from devplugin import kube
-from devplugin.extender.cache import ClusterCache
-from devplugin.extender.in_flight import InFlight
-from devplugin.extender.verdict import CannotTell, Fit, Verdict, scores
-from devplugin.kube.manifests import Pod
+from devplugin.extender.cache import CachedPod, ClusterCache
+from devplugin.extender.verdict import CannotTell, Fit, PodRequest, Verdict, scores
+from devplugin.kube.manifests import PodManifest
 from devplugin.kube.pods import get_pod
 from devplugin.model import InputError, NoFit, PodSpec
 from devplugin.model.errors import printable
 from devplugin.system import http
 from devplugin.system.http import Response, Routes
 
-_MAX_NODES = 20_000
-
 log = logging.getLogger(__name__)
 
+_MAX_WAITS_IN_VAIN = 2  # between two bindings, or a gang would wait for each of its members
+_MAX_NODES = 20_000
 _BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5
 _LABELS = {Fit: "fits", NoFit: "refused", CannotTell: "neutral"}
+
+
+@dataclass
+class _Scheduled:
+    pod: PodSpec
+    node: str
+    """Its likeliest."""
+    certain: bool
+
+
+class InFlight:
+    """Makes sure that the cache counts the scheduler's last pod before the next is judged.
+
+    The scheduler binds in the background and turns to the next pod at once, without telling an
+    extender which node won. So the next pod waits for that binding. If it does not come, as when
+    a gang waits for its last member, the pod is assumed to be on its likeliest node.
+    """
+
+    def __init__(
+        self,
+        cache: ClusterCache,
+        exists: Callable[[PodSpec], Awaitable[bool]],
+        assumed_seconds: float = 30,
+    ) -> None:
+        self._cache, self._exists, self._assumed_seconds = cache, exists, assumed_seconds
+        self._last: _Scheduled | None = None
+        # The cache's count of bindings at each of the latest waits that timed out.
+        self._waits_in_vain: collections.deque[int] = collections.deque(maxlen=_MAX_WAITS_IN_VAIN)
+
+    def passed(self, pod: PodSpec, nodes: list[str]) -> None:
+        """Records the nodes that passed `/filter`."""
+        self._last = _Scheduled(pod, nodes[0], certain=len(nodes) == 1) if nodes else None
+
+    def favoured(self, pod: PodSpec, node: str) -> None:
+        """Records the node that scored highest in `/prioritize`."""
+        if self._last and self._last.pod.uid == pod.uid:
+            self._last.node = node
+
+    async def settle(self, next_uid: str, seconds: float) -> None:
+        """Accounts for every pod before this one, waiting at most `seconds` for a binding."""
+        cache, now = self._cache, time.monotonic()
+        for uid, until in list(cache.assumed.items()):
+            if until < now or uid == next_uid:
+                del cache.assumed[uid]
+                cache.count_pod(uid, None)
+        last, self._last = self._last, None
+        if last is None or last.pod.uid == next_uid:
+            return
+        uid = last.pod.uid
+        if uid not in cache.pods and not await self._exists(last.pod):
+            return
+        was_seen = uid in cache.pods  # our watch may lag behind the scheduler's
+
+        def is_bound_or_gone() -> bool:
+            return bool(cache.pods[uid].node) if uid in cache.pods else was_seen
+
+        has_given_up = self._waits_in_vain.count(cache.bindings) == _MAX_WAITS_IN_VAIN
+        if not last.certain and not has_given_up:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while not is_bound_or_gone():
+                        cache.pod_changed.clear()
+                        await cache.pod_changed.wait()
+        if not is_bound_or_gone():
+            cache.count_pod(uid, CachedPod(last.node, PodRequest.of(last.pod)))
+            cache.assumed[uid] = now + self._assumed_seconds
+            if not last.certain:
+                self._waits_in_vain.append(cache.bindings)
 
 
 class _Metadata(Struct):
@@ -49,7 +117,7 @@ class _Nodes(Struct):
 class _ExtenderArgs:
     """The body of both calls: a pod, and the nodes that it might go to."""
 
-    pod: Pod
+    pod: PodManifest
     names: list[str]
     nodes: Mapping[str, Raw] | None
     """Whole Node objects by name, from a scheduler that is not told `nodeCacheCapable`."""
@@ -59,7 +127,7 @@ def _read_args(body: bytes) -> _ExtenderArgs:
     try:
         fields = msgspec.json.decode(body, type=dict[str, Raw])
         fields = {key.lower(): value for key, value in fields.items()}  # as Go reads them
-        pod = msgspec.json.Decoder(Pod | None).decode(fields.get("pod", b"null"))
+        pod = msgspec.json.Decoder(PodManifest | None).decode(fields.get("pod", b"null"))
         names = msgspec.json.Decoder(list[str] | None).decode(fields.get("nodenames", b"null"))
         listed = msgspec.json.Decoder(_Nodes | None).decode(fields.get("nodes", b"null"))
         nodes = None

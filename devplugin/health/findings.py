@@ -57,7 +57,7 @@ def describe_xid(number: int) -> str:
 _RESETS = (RecoveryAction.RESET, RecoveryAction.REBOOT, RecoveryAction.DRAIN_AND_RESET)
 
 
-class History(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+class GpuHistory(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
     """What has happened to one GPU since its last reset."""
 
     xids: dict[int, float] = {}
@@ -67,7 +67,7 @@ class History(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="cam
     had_ecc: bool = False
     had_reset_action: bool = False
 
-    def after(self, vitals: Vitals) -> "History":
+    def after(self, vitals: Vitals) -> "GpuHistory":
         """Returns the history once `vitals` are seen. It starts afresh if they show a reset.
 
         NVML has no event for a reset. It shows as a symptom that was there and is gone.
@@ -77,7 +77,7 @@ class History(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="cam
         was_reset = (self.had_ecc and vitals.uncorrected_ecc == 0) or (
             self.had_reset_action and vitals.recovery_action is RecoveryAction.NONE
         )
-        history = History() if was_reset else self
+        history = GpuHistory() if was_reset else self
         return structs.replace(
             history,
             had_ecc=history.had_ecc or bool(vitals.uncorrected_ecc),
@@ -86,7 +86,7 @@ class History(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="cam
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Symptom:
     """One thing that is wrong with a device: a short reason, what was seen, and the cure."""
 
     reason: str
@@ -103,9 +103,9 @@ class Finding:
         return f"{self.seen}; {self.cure}" if self.cure else self.seen
 
 
-MISSING = Finding("missing", "the device has gone from this node")
-NO_DRIVER = Finding("no_driver", "NVML does not start, or lists no GPUs", "check NVIDIA's driver")
-HIDDEN = Finding("hidden", "the host cannot see it, and no pod holds it", "check its namespace")
+MISSING = Symptom("missing", "the device has gone from this node")
+NO_DRIVER = Symptom("no_driver", "NVML does not start, or lists no GPUs", "check NVIDIA's driver")
+HIDDEN = Symptom("hidden", "the host cannot see it, and no pod holds it", "check its namespace")
 
 _RESET = "reset the GPU"
 _RECOVERY = {
@@ -116,32 +116,32 @@ _RECOVERY = {
 }
 
 
-def of_gpu(vitals: Vitals, history: History) -> Iterator[Finding]:
+def of_gpu(vitals: Vitals, history: GpuHistory) -> Iterator[Symptom]:
     """Yields what is wrong with a GPU, gravest first."""
     if vitals.lost:
-        yield Finding("lost", "the driver cannot reach the GPU", "reset it or reboot the node")
+        yield Symptom("lost", "the driver cannot reach the GPU", "reset it or reboot the node")
     for number, since in history.xids.items():
         cure = f"{_RESET}, then run `devplugin clear` if it stays out"
-        yield Finding("xid", describe_xid(number), cure, xid=number, since=since)
+        yield Symptom("xid", describe_xid(number), cure, xid=number, since=since)
     if vitals.error:
-        yield Finding("unresponsive", f"NVML cannot poll the GPU: {vitals.error}")
+        yield Symptom("unresponsive", f"NVML cannot poll the GPU: {vitals.error}")
         return
     if vitals.remap_failed:
-        yield Finding("remap_failed", "a bad memory row could not be remapped", "replace the GPU")
+        yield Symptom("remap_failed", "a bad memory row could not be remapped", "replace the GPU")
     if (action := vitals.recovery_action) in _RECOVERY:
-        yield Finding("recovery_action", f"the driver asks for {action}", _RECOVERY[action])
+        yield Symptom("recovery_action", f"the driver asks for {action}", _RECOVERY[action])
     # A contained error is counted, and has its row remapped, like any other; yet the GPU is sound.
     if vitals.uncorrected_ecc:
         seen = f"{'contained' if history.contained else 'uncorrected'} ECC errors"
-        yield Finding("ecc", f"{seen} since the last reset", _RESET, fault=not history.contained)
+        yield Symptom("ecc", f"{seen} since the last reset", _RESET, fault=not history.contained)
     if vitals.remap_pending:
         can_wait = history.contained or action is RecoveryAction.NONE
-        yield Finding("remap_pending", "a memory row awaits remapping", _RESET, fault=not can_wait)
+        yield Symptom("remap_pending", "a memory row awaits remapping", _RESET, fault=not can_wait)
     if vitals.fabric_ready is False:
-        yield Finding("fabric_not_ready", "not yet on the NVLink fabric", "check Fabric Manager")
+        yield Symptom("fabric_not_ready", "not yet on the NVLink fabric", "check Fabric Manager")
     if vitals.nvlinks < vitals.most_nvlinks:
         seen = f"{vitals.nvlinks} of {vitals.most_nvlinks} NVLinks are active"
-        yield Finding("nvlink_down", seen, fault=False)
+        yield Symptom("nvlink_down", seen, fault=False)
 
 
 _NicKind = tuple[str | None, str | None, frozenset[LinkLayer]]
@@ -154,27 +154,27 @@ def of_nic(
     described: bool,
     best: Mapping[int, float],
     usual: Mapping[_NicKind, float],
-) -> Iterator[Finding]:
+) -> Iterator[Symptom]:
     """Yields what is wrong with a NIC, gravest first.
 
     `best` is the highest rate seen on each of its ports; `usual` is from `usual_rates`.
     """
     down = [port for port in nic.ports if not port.active]
     if down and len(down) == len(nic.ports):
-        yield Finding("link_down", _states(down), "check the cable and the switch")
+        yield Symptom("link_down", _states(down), "check the cable and the switch")
     if not nic.uverbs and not described:
-        yield Finding("no_uverbs", "it has no uverbs device", "load the ib_uverbs module")
+        yield Symptom("no_uverbs", "it has no uverbs device", "load the ib_uverbs module")
     if 0 < len(down) < len(nic.ports):
-        yield Finding("port_down", _states(down), fault=settings.port_down == "unhealthy")
+        yield Symptom("port_down", _states(down), fault=settings.port_down == "unhealthy")
     for port in nic.ports:
         was = best.get(port.number, 0)
         if port.active and 0 < port.rate_gbps < was:
             seen = f"port {port.number} runs at {port.rate_gbps:g} Gb/s, down from {was:g}"
-            yield Finding("low_rate", seen, fault=False)
+            yield Symptom("low_rate", seen, fault=False)
     rate, others = _rate(nic), usual.get(_kind(nic), 0)
     if 0 < rate < others:
         seen = f"it runs at {rate:g} Gb/s, and most NICs of its model at {others:g}"
-        yield Finding("low_rate", seen, fault=False)
+        yield Symptom("low_rate", seen, fault=False)
 
 
 def usual_rates(nics: Iterable[Nic]) -> dict[_NicKind, float]:

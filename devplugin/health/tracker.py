@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from devplugin.config import Health
 from devplugin.health import findings
-from devplugin.health.findings import NO_DRIVER, Finding, History, describe_xid, xid_action
+from devplugin.health.findings import NO_DRIVER, GpuHistory, Symptom, describe_xid, xid_action
 from devplugin.model import (
     Absence,
     Condition,
@@ -30,14 +30,14 @@ _MOST_DOUBLINGS = 32
 class _HoldDown:
     """Keeps one device out for a while after its fault clears, and longer each time it relapses."""
 
-    cause: Finding | None = None
+    cause: Symptom | None = None
     """The latest fault, until the device is back in service."""
     _came_up: bool = False
     _quiet_seconds: float | None = None
     """Seconds since the fault cleared, or since the device returned. None while the fault lasts."""
     _strikes: int = 0
 
-    def step(self, faults: list[Finding], elapsed: float, settings: Health) -> Finding | None:
+    def step(self, faults: list[Symptom], elapsed: float, settings: Health) -> Symptom | None:
         """What keeps the device out now, `elapsed` seconds after the last step."""
         if NO_DRIVER in faults:  # no fault of the GPU's, which will come up anew with the driver
             self._came_up = False
@@ -77,7 +77,7 @@ class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel
 
     version: Literal[1]
     boot_id: str
-    gpus: dict[str, History]
+    gpus: dict[str, GpuHistory]
     """By ID."""
     vitals: dict[str, Vitals] = {}
     """The last readings of the GPUs whose readings show a fault, by ID."""
@@ -118,7 +118,7 @@ class Tracker:
         vitals = {
             gpu: replace(each, nvlinks=0, most_nvlinks=0)
             for gpu, each in self._vitals.items()
-            if any(finding.fault for finding in findings.of_gpu(each, History()))
+            if any(finding.fault for finding in findings.of_gpu(each, GpuHistory()))
         }
         return Saved(
             version=1, boot_id=self._boot_id, gpus=gpus, vitals=vitals, cordoned=self._cordoned
@@ -167,14 +167,14 @@ class Tracker:
             worst = worst or next(iter(found), None)
             if _is_named(device, cordon):
                 also = f" (besides, {worst.seen})" if worst else ""
-                worst = Finding("cordoned", f"listed in health.cordon{also}", "remove it there")
+                worst = Symptom("cordoned", f"listed in health.cordon{also}", "remove it there")
             tracked.condition = _condition(worst, tracked.condition, now) if worst else None
         return {
             each: tracked.condition for each, tracked in self._tracked.items() if tracked.condition
         }
 
-    def _history(self, gpu: str) -> History:
-        return self._histories.get(gpu) or History()
+    def _history(self, gpu: str) -> GpuHistory:
+        return self._histories.get(gpu) or GpuHistory()
 
     def _pin_cordon(self, machine: Machine, settings: Health) -> set[str]:
         """Returns `health.cordon` with each GPU name replaced by the ID that it first stood for.
@@ -193,7 +193,7 @@ class Tracker:
         for gpu, vitals in self._vitals.items():
             self._histories[gpu] = self._history(gpu).after(vitals)
 
-    def _take_xids(self, snapshot: Snapshot, settings: Health, now: float) -> dict[str, Finding]:
+    def _take_xids(self, snapshot: Snapshot, settings: Health, now: float) -> dict[str, Symptom]:
         """Records the new Xids that last, and returns those that only start a hold-down."""
         passing = {}
         for xid in snapshot.xids:
@@ -202,7 +202,7 @@ class Tracker:
             self._serial, history = xid.serial, self._history(xid.gpu)
             action = xid_action(xid.number, settings.xids)
             if action == "hold":
-                passing[xid.gpu] = Finding("xid", describe_xid(xid.number), xid=xid.number)
+                passing[xid.gpu] = Symptom("xid", describe_xid(xid.number), xid=xid.number)
             if action == "reset" and xid.number not in history.xids:
                 history = structs.replace(history, xids=history.xids | {xid.number: now})
             if xid.number == findings.CONTAINED_MEMORY_ERROR:
@@ -243,7 +243,7 @@ def _is_named(device: Device, references: set[str]) -> bool:
     return not references.isdisjoint((device.id.lower(), device.name.lower(), device.pci_address))
 
 
-def _condition(finding: Finding, before: Condition | None, now: float) -> Condition:
+def _condition(finding: Symptom, before: Condition | None, now: float) -> Condition:
     healthy = not finding.fault
     since = now if finding.since is None else finding.since
     condition = Condition(

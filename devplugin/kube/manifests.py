@@ -87,7 +87,7 @@ class _Status(msgspec.Struct, rename="camel"):
     start_time: str | None = None
 
 
-class Pod(msgspec.Struct):
+class PodManifest(msgspec.Struct):
     """A Pod as the API server sends it. `to_model` gives what the rest of the code uses."""
 
     metadata: _Metadata

@@ -13,7 +13,7 @@ from msgspec import DecodeError
 from msgspec.json import decode
 
 from devplugin.kube.api import Api, ApiError
-from devplugin.kube.manifests import Pod
+from devplugin.kube.manifests import PodManifest
 from devplugin.kube.watch import Watch
 from devplugin.model import PodName, PodSpec
 
@@ -23,9 +23,9 @@ _HEAD_START_SECONDS = 0.002
 _CONCURRENT_GETS = 8
 
 
-async def get_pod(api: Api, name: PodName, seconds: float) -> Pod:
+async def get_pod(api: Api, name: PodName, seconds: float) -> PodManifest:
     path = "/api/v1/namespaces/{}/pods/{}".format(*(quote(part, safe="") for part in name))
-    return decode(await api.get(path, {}, seconds), type=Pod)
+    return decode(await api.get(path, {}, seconds), type=PodManifest)
 
 
 @dataclass(eq=False)
@@ -58,7 +58,7 @@ class Pods:
         self._api, self._fetched_life_seconds = api, fetched_life_seconds
         query = {"fieldSelector": f"spec.nodeName={api.node_name}"}
         what = f"the pods of node {api.node_name}"
-        self._watch = Watch(api, "/api/v1/pods", query, Pod, self, what=what)
+        self._watch = Watch(api, "/api/v1/pods", query, PodManifest, self, what=what)
         self.tried = self._watch.tried
         """Set once the first list has come, or has failed."""
         self._specs: dict[PodName, PodSpec] = {}
@@ -153,17 +153,17 @@ class Pods:
             return None
         return pod.to_model() if pod.spec.node_name == self._api.node_name else None
 
-    def replace(self, objects: list[Pod]) -> None:
-        listed = {spec.name: spec for spec in map(Pod.to_model, objects)}
+    def replace(self, objects: list[PodManifest]) -> None:
+        listed = {spec.name: spec for spec in map(PodManifest.to_model, objects)}
         for name in self._specs.keys() - listed.keys() - self._expiries.keys():
             self._delete(self._specs[name])
         for spec in listed.values():
             self._store(spec)
 
-    def put(self, changed: Pod) -> None:
+    def put(self, changed: PodManifest) -> None:
         self._store(changed.to_model())
 
-    def delete(self, gone: Pod) -> None:
+    def delete(self, gone: PodManifest) -> None:
         self._delete(gone.to_model())
 
     def _store(self, spec: PodSpec) -> None:

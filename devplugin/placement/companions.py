@@ -12,7 +12,7 @@ from devplugin.model.ids import candidate_of
 from devplugin.model.machine import components
 from devplugin.resources import ACCOMPANYING, Resources
 from devplugin.resources.advertised import is_healthy
-from devplugin.strategy.binders import Topology
+from devplugin.strategy.binders import TopologyBinder
 
 Ids = Mapping[str, Iterable[str]]
 
@@ -105,5 +105,5 @@ def _accompanying(resources: Resources, gpus: Sequence[Device]) -> list[Nic]:
     in_order = sorted(nics, key=lambda nic: min(abs(place[nic] - own) for own in places))
     candidates = tuple(Candidate(id=nic.id, device=nic) for nic in in_order)
     demand = Demand(resource=ACCOMPANYING, units=count, candidates=candidates)
-    placement = Topology().bind(Request(machine=machine, demands=(_fixed("", gpus), demand)))
+    placement = TopologyBinder().bind(Request(machine=machine, demands=(_fixed("", gpus), demand)))
     return [nic for nic in nics if nic.id in placement.grants[ACCOMPANYING]]

@@ -19,7 +19,7 @@ from devplugin.placement.candidates import (
 from devplugin.placement.companions import all_devices, fixed_demands
 from devplugin.placement.request import Cause, ContainerRequest, Decision, Fallback
 from devplugin.resources import Mode, Resources
-from devplugin.strategy.binders import Topology
+from devplugin.strategy.binders import TopologyBinder
 from devplugin.strategy.pipeline import Strategy, bind, prepare
 from devplugin.strategy.registry import compose
 
@@ -100,7 +100,7 @@ def third_party_strategies(
 
 def warm_up(resources: Resources) -> None:
     """Has `topology` index a new machine now, and not while the kubelet waits."""
-    Topology().bind(Request(machine=resources.machine, demands=()))
+    TopologyBinder().bind(Request(machine=resources.machine, demands=()))
 
 
 def _stages_for(request: ContainerRequest, resources: Resources, strategies: Strategies) -> _Stages:

@@ -8,7 +8,7 @@ from devplugin.placement.companions import all_devices
 from devplugin.placement.decide import decide
 from devplugin.placement.outcome import Outcome
 from devplugin.placement.request import Cause, Decision, Fallback
-from devplugin.strategy.pipeline import Step
+from devplugin.strategy.pipeline import PipelineStep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class Explanation:
     on_idle_node: Quality | None
     shortfall: Sequence[str]
     runner_up: RunnerUp | None
-    steps: Sequence[Step]
+    steps: Sequence[PipelineStep]
     """With candidates by name."""
     fallbacks: Sequence[Fallback]
 
@@ -115,7 +115,7 @@ def _is_proven(outcome: Outcome) -> bool:
     return first.optimal and planned == held and not kubelet_chose_some
 
 
-def _named(step: Step, outcome: Outcome) -> Step:
+def _named(step: PipelineStep, outcome: Outcome) -> PipelineStep:
     advertised = outcome.resources.placeable.get(step.resource)
     known = advertised.names if advertised else {}  # the config may have changed in between
     names = (known.get(c, c) for c in step.candidates)

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from devplugin.model import Container, ContainerSpec, Grants, PodName, PodSpec
 from devplugin.resources import Resources
-from devplugin.strategy.pipeline import Step
+from devplugin.strategy.pipeline import PipelineStep
 
 NumaHint = frozenset[int | None] | None
 """The NUMA nodes to which the kubelet's topology manager confines a container, if to any."""
@@ -60,7 +60,7 @@ class Decision:
     """The container's advertised IDs by resource, in PCI order."""
     strategy: str
     optimal: bool = False
-    steps: tuple[Step, ...] = ()
+    steps: tuple[PipelineStep, ...] = ()
     fallbacks: tuple[Fallback, ...] = ()
 
     @property

@@ -21,7 +21,7 @@ from devplugin.strategy.search.objective import (
 
 
 @dataclass(frozen=True)
-class Topology:
+class TopologyBinder:
     """`topology`, the default: the best `Quality` for the pod, then the best `leftovers`."""
 
     def bind(self, request: Request) -> Placement:
@@ -119,7 +119,7 @@ def _topology_objective(machine: Machine, width: int) -> Objective:
 
 
 @dataclass(frozen=True)
-class Affinity:
+class AffinityBinder:
     """`affinity`: the fewest groups, from the loosest level to the tightest; then the best fit."""
 
     def bind(self, request: Request) -> Placement:
@@ -149,7 +149,7 @@ def _affinity_objective(machine: Machine, width: int) -> Objective:
 
 
 @dataclass(frozen=True)
-class Spread:
+class SpreadBinder:
     """`spread`: GPUs as far apart as can be, for work that is bound by bandwidth to the host.
 
     In order: fewest GPU pairs under one PCIe switch, then on one NUMA node; NICs matched to the
@@ -184,7 +184,7 @@ def _spread_objective(machine: Machine, width: int) -> Objective:
 
 
 @dataclass(frozen=True)
-class FirstFit:
+class FirstFitBinder:
     """`first-fit`: the first candidates, with no regard for the links. A baseline."""
 
     def bind(self, request: Request) -> Placement:

@@ -63,7 +63,7 @@ class Strategy:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Step:
+class PipelineStep:
     """One resource's candidates in order: those `free`, then what each stage left of them."""
 
     resource: str
@@ -79,7 +79,7 @@ class Nonsense(Exception):
 
 def prepare(
     request: Request, strategies: Mapping[str, Sequence[Strategy]]
-) -> tuple[Request, tuple[Step, ...]]:
+) -> tuple[Request, tuple[PipelineStep, ...]]:
     """Filters and sorts each resource's candidates, and records every step for `explain`.
 
     Of several strategies for one resource, the last one's filters run first and its sorters last.
@@ -89,7 +89,7 @@ def prepare(
     for demand in request.demands:
         kept = sorted(demand.candidates, key=lambda c: (position[c.device.id], c.id))
         ids = tuple([c.id for c in kept])
-        steps.append(Step(resource=demand.resource, stage="free", candidates=ids))
+        steps.append(PipelineStep(resource=demand.resource, stage="free", candidates=ids))
         own = strategies[demand.resource]
         filters = [stage for strategy in reversed(own) for stage in strategy.filters]
         sorters = [stage for strategy in own for stage in strategy.sorters]
@@ -99,7 +99,9 @@ def prepare(
             kept = kept if skipped else passed
             ids = tuple(c.id for c in kept)
             steps.append(
-                Step(resource=demand.resource, stage=check.name, candidates=ids, skipped=skipped)
+                PipelineStep(
+                    resource=demand.resource, stage=check.name, candidates=ids, skipped=skipped
+                )
             )
         keys: dict[str, list[object]] = {c.id: [] for c in kept}
         for sorter in sorters:
@@ -107,7 +109,7 @@ def prepare(
                 keys[candidate.id].append(sorter.stage.key(candidate, request))
             kept.sort(key=lambda c: keys[c.id])
             ids = tuple(c.id for c in kept)
-            steps.append(Step(resource=demand.resource, stage=sorter.name, candidates=ids))
+            steps.append(PipelineStep(resource=demand.resource, stage=sorter.name, candidates=ids))
         demands.append(replace(demand, candidates=tuple(kept)))
     return replace(request, demands=tuple(demands)), tuple(steps)
 

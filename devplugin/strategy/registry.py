@@ -10,7 +10,7 @@ from devplugin.config import Config, Invalid, Pipeline, Stage
 from devplugin.config.reader import KeyPath
 from devplugin.model.errors import unknown
 from devplugin.strategy import stages
-from devplugin.strategy.binders import Affinity, FirstFit, Spread, Topology
+from devplugin.strategy.binders import AffinityBinder, FirstFitBinder, SpreadBinder, TopologyBinder
 from devplugin.strategy.pipeline import Binder, Filter, NamedStage, Sorter, Strategy
 
 _STAGES: Mapping[str, Mapping[str, type]] = {
@@ -27,7 +27,12 @@ _STAGES: Mapping[str, Mapping[str, type]] = {
         "least-used": stages.LeastUsed,
         "tightest": stages.Tightest,
     },
-    "binder": {"topology": Topology, "affinity": Affinity, "spread": Spread, "first-fit": FirstFit},
+    "binder": {
+        "topology": TopologyBinder,
+        "affinity": AffinityBinder,
+        "spread": SpreadBinder,
+        "first-fit": FirstFitBinder,
+    },
 }
 _PROTOCOLS: Mapping[str, tuple[type, str]] = {
     "filter": (Filter, "keep"),

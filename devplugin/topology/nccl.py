@@ -20,10 +20,8 @@ from devplugin.model.machine import MAX_NVLINKS, check_count, check_name
 MAX_DEPTH = 32
 MAX_ELEMENTS = 20_000
 
-_BRIDGE = "0604"
-
 # The leading digits of PCI classes. NCCL made up the last, for a CPU that has NVLink.
-_NETWORK, _INFINIBAND, _DISPLAY, _CPU = "02", "0207", "03", "068001"
+_NETWORK, _INFINIBAND, _DISPLAY, _BRIDGE, _CPU = "02", "0207", "03", "0604", "068001"
 _SWITCHES = "switches"
 
 
@@ -178,7 +176,7 @@ def _below(parent: Element, place: PciPlace) -> Iterator[Leaf]:
     for pci in parent.all("pci"):
         busid = pci.attributes.get("busid", "")
         if any(pci.all("pci")) or _pci_class(pci).startswith(_BRIDGE):
-            if any(pci.all("gpu")) or _pci_class(pci).startswith(("02", "03")):
+            if any(pci.all("gpu")) or _pci_class(pci).startswith((_NETWORK, _DISPLAY)):
                 raise pci.error("a GPU or NIC holds another <pci>; close it before the next")
             yield from _below(pci, PciPlace(place.numa_node, (*place.switches, pci)))
         elif address := pci_address(busid):

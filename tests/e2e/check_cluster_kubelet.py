@@ -9,7 +9,7 @@ from collections import Counter
 import msgspec
 import pytest
 
-from devplugin.kube.manifests import Pod
+from devplugin.kube.manifests import PodManifest
 from devplugin.model.pods import peak
 from tests.e2e.cluster import until
 from tests.e2e.lab import api_client
@@ -82,7 +82,7 @@ def node(cluster, plugin):
 
 
 def needs(manifest):
-    return Counter(peak(msgspec.convert(manifest, Pod).to_model()))
+    return Counter(peak(msgspec.convert(manifest, PodManifest).to_model()))
 
 
 def seeded(pods, rng, free):

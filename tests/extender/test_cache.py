@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from devplugin.extender.cache import ClusterCache, NodeManifest
-from devplugin.extender.in_flight import InFlight
+from devplugin.extender.server import InFlight
 from devplugin.extender.verdict import CannotTell, Fit
-from devplugin.kube.manifests import Pod
+from devplugin.kube.manifests import PodManifest
 from devplugin.model import NoFit
 from tests.support.cluster import Plugin, busy, node_manifest, pod_manifest
 from tests.support.plugin import GPU, NIC, in_loop
@@ -22,7 +22,7 @@ def node(name, plugin):
 
 
 def pod(*arguments, **settings):
-    return msgspec.convert(pod_manifest(*arguments, **settings), Pod)
+    return msgspec.convert(pod_manifest(*arguments, **settings), PodManifest)
 
 
 def cache_of(*pods, node_seconds=60, **nodes):

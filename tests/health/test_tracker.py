@@ -5,7 +5,7 @@ import pytest
 
 from devplugin.config import Health, Xids, loads
 from devplugin.health import Saved, Tracker
-from devplugin.health.findings import History, of_gpu, of_nic
+from devplugin.health.findings import GpuHistory, of_gpu, of_nic
 from devplugin.model import (
     Absence,
     Gpu,
@@ -359,7 +359,7 @@ def test_a_missing_nic_is_not_blamed_on_nvidias_driver():
 
 def test_the_readings_of_a_gpu_that_cannot_be_polled_are_not_judged():
     vitals = Vitals(error="a call hangs", uncorrected_ecc=1)
-    assert [finding.reason for finding in of_gpu(vitals, History())] == ["unresponsive"]
+    assert [finding.reason for finding in of_gpu(vitals, GpuHistory())] == ["unresponsive"]
 
 
 def test_the_rate_of_a_port_that_is_down_is_neither_judged_nor_remembered():

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from devplugin.kube.manifests import Pod, quantity
+from devplugin.kube.manifests import PodManifest, quantity
 
 
 @pytest.mark.parametrize(
@@ -18,5 +18,5 @@ def test_only_extended_limits_above_zero_are_wants():
     limits = {"cpu": "2", "hugepages-2Mi": "1Gi", "kubernetes.io/x": "1", "a/b": "0", "a/c": "1k"}
     containers = [{"name": "main", "resources": {"limits": limits}}, {"name": "bare"}]
     manifest = {"metadata": {"name": "a"}, "spec": {"containers": containers}}
-    spec = msgspec.convert(manifest, Pod).to_model()
+    spec = msgspec.convert(manifest, PodManifest).to_model()
     assert [container.wants for container in spec.containers] == [{"a/c": 1000}, {}]

@@ -4,7 +4,7 @@ from devplugin.config import loads
 from devplugin.model import Container, Snapshot
 from devplugin.placement import Cause, ContainerRequest, decide
 from devplugin.resources import build_resources
-from devplugin.strategy.binders import Topology
+from devplugin.strategy.binders import TopologyBinder
 from devplugin.strategy.registry import Strategies
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
@@ -89,7 +89,7 @@ def test_an_unknown_annotation_is_reported_with_the_valid_names():
 
 
 def test_answers_with_a_valid_set_when_even_topology_raises(monkeypatch):
-    monkeypatch.setattr(Topology, "bind", lambda *_: 1 / 0)
+    monkeypatch.setattr(TopologyBinder, "bind", lambda *_: 1 / 0)
     made = decision(must_include=frozenset({"GPU5"}))
     assert made.answer == ("GPU5", "GPU0")
     assert causes(made) == [Cause.STRATEGY_FAILED, Cause.INTERNAL_ERROR]

@@ -3,7 +3,7 @@ import random
 from dataclasses import replace
 
 from devplugin.model import AffinityLevel, Gpu, Machine, NoFit
-from devplugin.strategy.binders import Affinity
+from devplugin.strategy.binders import AffinityBinder
 from devplugin.strategy.pipeline import bind
 from devplugin.topology.builtin import MACHINES
 from tests.strategy.test_topology import every_set
@@ -33,17 +33,17 @@ def test_touches_the_fewest_groups_loosest_level_first():
         def spans(chosen, levels=machine.levels):
             return [touched(level, chosen) for level in reversed(levels)]
 
-        assert spans(granted(bind(asked, Affinity()))) == min(map(spans, every_set(asked)))
+        assert spans(granted(bind(asked, AffinityBinder()))) == min(map(spans, every_set(asked)))
 
 
 def test_fills_a_started_group_before_it_opens_a_whole_one():
     machine = grouped("abcdef", [["ab", "cd", "ef"]])
-    assert granted(bind(request(machine, 1, busy="c"), Affinity())) == {"d"}
+    assert granted(bind(request(machine, 1, busy="c"), AffinityBinder())) == {"d"}
 
 
 def test_keeps_nics_in_their_gpus_groups():
     machine = by_name(MACHINES["hgx-h100"]())
-    placement = bind(request(machine, 1, 1, busy=["GPU0", "mlx5_1"]), Affinity())
+    placement = bind(request(machine, 1, 1, busy=["GPU0", "mlx5_1"]), AffinityBinder())
     assert granted(placement) == {"GPU2", "mlx5_2"}
 
 
@@ -55,7 +55,7 @@ def test_meets_the_non_strict_cases_of_another_binder(corpus):
         machine, expect = grouped(case["devices"], case["levels"]), case["expect"]
         busy = set(case["devices"]) - set(case["available"])
         asked = request(machine, case["size"], busy=busy, must=case["must_include"])
-        answer = bind(asked, Affinity())
+        answer = bind(asked, AffinityBinder())
         assert isinstance(answer, NoFit) == ("error" in expect), case["id"]
         if "exact" in expect:
             assert granted(answer) == set(expect["exact"]), case["id"]

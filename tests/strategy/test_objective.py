@@ -3,7 +3,7 @@
 import pytest
 
 from devplugin.model import Distance, Gpu, LinkLayer, Machine, Nic, Port
-from devplugin.strategy.binders import Topology
+from devplugin.strategy.binders import TopologyBinder
 from devplugin.strategy.pipeline import bind
 from tests.strategy.test_topology import brute_force
 from tests.support.machines import granted, request
@@ -78,4 +78,4 @@ CASES = {
 def test_the_criterion_decides_in_the_search_and_in_the_ranking(criterion):
     host, winner = CASES[criterion]
     asked = request(host, sum(map(str.isupper, winner)), sum(map(str.islower, winner)))
-    assert granted(bind(asked, Topology())) == brute_force(asked) == set(winner)
+    assert granted(bind(asked, TopologyBinder())) == brute_force(asked) == set(winner)

@@ -1,7 +1,7 @@
 import random
 
 from devplugin.model.quality import Quality
-from devplugin.strategy.binders import Spread
+from devplugin.strategy.binders import SpreadBinder
 from devplugin.strategy.pipeline import bind
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name, granted, random_machine, request
@@ -10,19 +10,21 @@ DGX_1 = by_name(MACHINES["dgx-1"]())
 
 
 def test_takes_one_gpu_from_each_switch_with_its_nic():
-    got = granted(bind(request(DGX_1, 4, 4), Spread()))
+    got = granted(bind(request(DGX_1, 4, 4), SpreadBinder()))
     assert got >= {"GPU0", "GPU2", "GPU4", "GPU6"}
     assert Quality.of(DGX_1, got).gpudirect_pairs == 4
 
 
 def test_takes_two_gpus_from_two_numa_nodes():
-    assert Quality.of(DGX_1, granted(bind(request(DGX_1, 2), Spread()))).numa_nodes == 2
+    assert Quality.of(DGX_1, granted(bind(request(DGX_1, 2), SpreadBinder()))).numa_nodes == 2
 
 
 def test_keeps_away_from_other_pods():
-    assert granted(bind(request(DGX_1, 1, busy=["GPU0", "GPU1", "GPU4"]), Spread())) == {"GPU6"}
+    assert granted(bind(request(DGX_1, 1, busy=["GPU0", "GPU1", "GPU4"]), SpreadBinder())) == {
+        "GPU6"
+    }
 
 
 def test_claims_no_proof_where_distances_are_no_tree():
     machine = random_machine(random.Random(1), 4, 4, tree=False)
-    assert not bind(request(machine, 2, 2), Spread()).optimal
+    assert not bind(request(machine, 2, 2), SpreadBinder()).optimal

@@ -8,7 +8,7 @@ import pytest
 from devplugin.config import Config
 from devplugin.model import Candidate, Demand, Distance, Gpu, Machine, Nic, Request
 from devplugin.model.quality import Quality, leftovers
-from devplugin.strategy.binders import Topology
+from devplugin.strategy.binders import TopologyBinder
 from devplugin.strategy.pipeline import bind, prepare
 from devplugin.strategy.registry import Strategies
 from devplugin.strategy.search.problem import search_limits
@@ -54,7 +54,7 @@ def test_equals_brute_force_on_random_machines(seed):
     for _ in range(40):
         machine = random_machine(rng, rng.randint(0, 8), rng.randint(0, 6))
         asked = random_request(rng, machine)
-        placement = bind(asked, Topology())
+        placement = bind(asked, TopologyBinder())
         assert granted(placement) == brute_force(asked)
         assert placement.optimal
 
@@ -66,7 +66,7 @@ def test_equals_brute_force_on_built_in_machines(name):
     rng, machine = random.Random(1), MACHINES[name]()
     for _ in range(15):
         asked = request(machine, rng.randint(1, 3), 2, busy=rng.sample(list(machine.devices), 1))
-        assert granted(bind(asked, Topology())) == brute_force(asked)
+        assert granted(bind(asked, TopologyBinder())) == brute_force(asked)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -78,7 +78,7 @@ def test_equals_brute_force_with_several_nics_for_each_gpu(seed):
         asked = request(
             machine, rng.randint(1, len(machine.gpus) - 1), rng.randint(3, 7), busy=busy
         )
-        placement = bind(asked, Topology())
+        placement = bind(asked, TopologyBinder())
         assert (granted(placement), placement.optimal) == (brute_force(asked), True)
 
 
@@ -87,7 +87,7 @@ def test_equals_brute_force_among_vfs():
     for _ in range(60):
         machine = with_vfs(random_machine(rng, 3, 3), 2, keep_pfs=rng.random() < 0.3)
         asked = random_request(rng, machine)
-        placement = bind(asked, Topology())
+        placement = bind(asked, TopologyBinder())
         assert (granted(placement), placement.optimal) == (brute_force(asked), True)
 
 
@@ -97,7 +97,7 @@ def test_equals_brute_force_where_distances_are_no_tree(nearly_a_tree):
     for _ in range(150):
         machine = random_machine(rng, 5, 4, tree=nearly_a_tree)
         asked = random_request(rng, with_one_wrong_cell(rng, machine))
-        placement = bind(asked, Topology())
+        placement = bind(asked, TopologyBinder())
         assert (granted(placement), placement.optimal) == (brute_force(asked), True)
 
 
@@ -107,7 +107,7 @@ def test_claims_no_proof_where_one_gpu_could_be_taken_twice():
 
     def is_proven(units):
         demand = Demand(resource=GPU, units=units, candidates=instances)
-        return bind(Request(machine=machine, demands=(demand,)), Topology()).optimal
+        return bind(Request(machine=machine, demands=(demand,)), TopologyBinder()).optimal
 
     assert (is_proven(1), is_proven(2)) == (True, False)
 
@@ -120,38 +120,38 @@ def own_nics(gpu):
 
 
 def test_a_gpu_gets_its_own_four_nics_and_not_those_of_a_busy_neighbour():
-    assert granted(bind(request(P5, 1, 4, busy=["GPU0"]), Topology())) == {
+    assert granted(bind(request(P5, 1, 4, busy=["GPU0"]), TopologyBinder())) == {
         "GPU1",
         *own_nics("GPU1"),
     }
 
 
 def test_nics_are_dealt_evenly_over_the_gpus():
-    got = granted(bind(request(P5, 2, 4), Topology()))
+    got = granted(bind(request(P5, 2, 4), TopologyBinder()))
     assert got == {"GPU0", "GPU1", *own_nics("GPU0")[:2], *own_nics("GPU1")[:2]}
 
 
 def test_free_gpus_keep_all_their_near_nics():
-    assert granted(bind(request(P5, 0, 3, busy=["GPU5"]), Topology())) < {*own_nics("GPU5")}
-    assert granted(bind(request(P5, 1, busy=own_nics("GPU6")[:1]), Topology())) == {"GPU6"}
+    assert granted(bind(request(P5, 0, 3, busy=["GPU5"]), TopologyBinder())) < {*own_nics("GPU5")}
+    assert granted(bind(request(P5, 1, busy=own_nics("GPU6")[:1]), TopologyBinder())) == {"GPU6"}
 
 
 @pytest.mark.parametrize(("nics", "per_pf"), [(2, [1, 1]), (4, [1] * 4), (8, [2] * 4)])
 def test_vfs_come_from_different_pfs_before_a_second_comes_from_one(nics, per_pf):
     machine = with_vfs(MACHINES["dgx-1"](), 4)
-    got = bind(request(machine, 2, nics), Topology()).grants[NIC]
+    got = bind(request(machine, 2, nics), TopologyBinder()).grants[NIC]
     assert list(Counter(machine.devices[vf].physical_function for vf in got).values()) == per_pf
 
 
 def test_a_pod_gets_a_vf_of_the_pf_with_the_most_left():
     machine = with_vfs(by_name(MACHINES["pcie-bridged"]()), 2)
-    got = granted(bind(request(machine, 1, 1, busy=["mlx5_0v0"], must=["GPU2"]), Topology()))
+    got = granted(bind(request(machine, 1, 1, busy=["mlx5_0v0"], must=["GPU2"]), TopologyBinder()))
     assert got == {"GPU2", "mlx5_1v0"}
 
 
 def test_claims_no_proof_on_a_large_machine_that_is_no_tree():
     machine = random_machine(random.Random(1), 12, 12, tree=False)
-    assert not bind(request(machine, 6, 6), Topology()).optimal
+    assert not bind(request(machine, 6, 6), TopologyBinder()).optimal
 
 
 def test_plans_several_nic_resources_together():
@@ -167,7 +167,7 @@ def test_plans_several_nic_resources_together():
             for n in (0, 3)
         ]
         asked = replace(asked, demands=(gpus, *pools))
-        assert granted(bind(asked, Topology())) == brute_force(asked)
+        assert granted(bind(asked, TopologyBinder())) == brute_force(asked)
 
 
 def test_ignores_the_order_of_its_input():
@@ -180,7 +180,7 @@ def test_ignores_the_order_of_its_input():
             for demand in reversed(asked.demands)
         ]
         shuffled, _ = prepare(replace(asked, demands=tuple(demands)), strategies)
-        assert bind(shuffled, Topology()) == bind(asked, Topology())
+        assert bind(shuffled, TopologyBinder()) == bind(asked, TopologyBinder())
 
 
 def test_the_second_call_completes_the_plan_of_the_first():
@@ -188,27 +188,27 @@ def test_the_second_call_completes_the_plan_of_the_first():
     for _ in range(100):
         machine = random_machine(rng, 8, 8)
         sizes = rng.randint(1, 7), rng.randint(1, 7)
-        plan = bind(request(machine, *sizes), Topology())
+        plan = bind(request(machine, *sizes), TopologyBinder())
         for first in GPU, NIC:
-            assert bind(request(machine, *sizes, must=plan.grants[first]), Topology()) == plan
+            assert bind(request(machine, *sizes, must=plan.grants[first]), TopologyBinder()) == plan
 
 
 @search_limits(steps=0)
 def test_out_of_steps_it_still_pairs_gpus_with_free_nics_and_claims_no_proof():
     machine = by_name(MACHINES["hgx-h100"]())
-    placement = bind(request(machine, 2, 2, busy=["mlx5_0", "mlx5_2"]), Topology())
+    placement = bind(request(machine, 2, 2, busy=["mlx5_0", "mlx5_2"]), TopologyBinder())
     assert Quality.of(machine, granted(placement)).gpudirect_pairs == 2
     assert not placement.optimal
     rng = random.Random(5)
     for _ in range(100):  # `bind` raises on an invalid answer
-        bind(random_request(rng, random_machine(rng, 8, 8)), Topology())
+        bind(random_request(rng, random_machine(rng, 8, 8)), TopologyBinder())
 
 
 @pytest.mark.parametrize("sizes", sorted(set(itertools.permutations([1, 1, 1, 1, 2, 2]))))
 def test_single_gpu_pods_leave_the_bridged_pairs_whole(sizes):
     machine, busy = MACHINES["pcie-bridged"](), set()
     for size in sizes:
-        got = granted(bind(request(machine, size, busy=busy), Topology()))
+        got = granted(bind(request(machine, size, busy=busy), TopologyBinder()))
         assert Quality.of(machine, got).nvlink_pairs == size - 1
         busy |= got
 
@@ -221,7 +221,12 @@ def test_extra_nics_on_one_switch_displace_no_other_gpus_nic():
         [Gpu(id=f"GPU{n}", name=f"GPU{n}", index=n, **behind(n)) for n in range(4)],
         [Nic(id=f"n{n}", name=f"n{n}", **behind(max(0, n - 2))) for n in range(6)],
     )
-    assert set(bind(request(machine, 4, 4), Topology()).grants[NIC]) == {"n0", "n3", "n4", "n5"}
+    assert set(bind(request(machine, 4, 4), TopologyBinder()).grants[NIC]) == {
+        "n0",
+        "n3",
+        "n4",
+        "n5",
+    }
 
 
 def test_shared_devices_go_by_the_sorters_before_the_leftovers():
@@ -231,7 +236,7 @@ def test_shared_devices_go_by_the_sorters_before_the_leftovers():
     def place(units):
         demand = Demand(resource=GPU, units=units, candidates=tuple(shared))
         asked = Request(machine=machine, demands=(demand,), idle=frozenset({"GPU2"}))
-        return bind(asked, Topology()).grants[GPU]
+        return bind(asked, TopologyBinder()).grants[GPU]
 
     assert place(1) == {"GPU0": 1}  # though it breaks up the pair 0-2
     assert place(3) == {"GPU0": 2, "GPU1": 1}
@@ -245,7 +250,7 @@ def test_the_order_of_shared_gpus_counts_before_that_of_shared_nics():
         return Demand(resource=resource, units=1, candidates=tuple(shares))
 
     demands = demand(GPU, "GPU0", "GPU1"), demand(NIC, "mlx5_1", "mlx5_2", "mlx5_0")
-    assert granted(bind(Request(machine=machine, demands=demands), Topology())) == {
+    assert granted(bind(Request(machine=machine, demands=demands), TopologyBinder())) == {
         "GPU0",
         "mlx5_0",
     }
@@ -255,6 +260,6 @@ def test_the_clock_ends_a_long_search_that_has_steps_left():
     dgx = MACHINES["dgx-2"]()
     machine = Machine.build(dgx.gpus, dgx.nics, nvlinks=lambda a, b: int(b.index - a.index == 8))
     asked = request(machine, 7, 4)
-    assert bind(asked, Topology()).optimal
+    assert bind(asked, TopologyBinder()).optimal
     with search_limits(seconds=-1):
-        assert not bind(asked, Topology()).optimal
+        assert not bind(asked, TopologyBinder()).optimal

@@ -26,7 +26,6 @@ _LEFT_OFF = (
     "false, because the input has no config of {}'s, and another plugin may still serve the "
     "{}. Once none does, remove it."
 )
-
 _SOURCE = "the imported config"
 
 

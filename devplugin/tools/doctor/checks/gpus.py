@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from devplugin.health import findings as health
-from devplugin.health.findings import History
+from devplugin.health.findings import GpuHistory
 from devplugin.model import Gpu, Vitals
 from devplugin.model.devices import ON_A_BOARD, ON_GRACE
 from devplugin.model.snapshot import IMEX_CHANNEL
@@ -49,7 +49,9 @@ def driver(facts: Facts) -> Findings:
 def faults(facts: Facts) -> Findings:
     for gpu, vitals in _read(facts):
         # The links and the fabric have checks of their own.
-        for found in health.of_gpu(replace(vitals, fabric_ready=None, most_nvlinks=0), History()):
+        for found in health.of_gpu(
+            replace(vitals, fabric_ready=None, most_nvlinks=0), GpuHistory()
+        ):
             say = fail if found.fault else warn
             yield say(found.seen, found.cure or "reset the GPU or reboot the node", gpu.name)
     yield ok("no GPU shows a fault")
