@@ -1,7 +1,24 @@
-"""What the node really has, from NVML, sysfs and verbs. The libraries load only in children."""
+"""What the node really has, from NVML, sysfs and verbs. The libraries load only in children.
+
+Start at `monitor`, which joins `gpu_watch` and `nic_watch`. The first supervises `nvml_child`; the
+second reads sysfs through `rdma`.
+"""
+
+from typing import TYPE_CHECKING
 
 from devplugin.hardware.driver import gpus_on_bus
-from devplugin.hardware.monitor import Monitor, discover
 from devplugin.hardware.settings import HardwareTimeouts, Roots
 
 __all__ = ["HardwareTimeouts", "Monitor", "Roots", "discover", "gpus_on_bus"]
+
+if TYPE_CHECKING:
+    from devplugin.hardware.monitor import Monitor, discover
+else:
+
+    def __getattr__(name):
+        """Imports `monitor` on first use, so that the NVML child does not pay for asyncio."""
+        if name not in __all__:
+            raise AttributeError(name)
+        from devplugin.hardware import monitor
+
+        return getattr(monitor, name)

@@ -5,6 +5,8 @@ Nothing is freed for the same reason. `CUDA_VISIBLE_DEVICES` is read once, by `i
 """
 
 import ctypes
+import itertools
+import os
 import uuid
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
@@ -12,7 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NewType
 
+import msgspec
+
 from devplugin.hardware import driver
+from devplugin.system.parent import Parent, json_codec
 
 LIBRARY = "libcuda.so.1"
 NO_DEVICE, SYSTEM_NOT_READY, DRIVER_MISMATCH, COMPAT_NOT_SUPPORTED = 100, 802, 803, 804
@@ -68,11 +73,6 @@ class Cuda:
         info = (c_char_p * 4)()  # a Dl_info, which begins with the file's name
         ctypes.CDLL(None).dladdr(ctypes.cast(self._library.cuInit, c_void_p), info)
         return Path((info[0] or b"").decode(errors="replace")).resolve()
-
-    def driver_version(self) -> str:
-        """The newest CUDA that the library supports, such as `12.4`. Works before `init`."""
-        version = self._integer("cuDriverGetVersion")
-        return f"{version // 1000}.{version % 1000 // 10}"
 
     def init(self) -> None:
         self._call("cuInit", 0)
@@ -171,3 +171,42 @@ class Cuda:
             name = c_char_p()
             self._library.cuGetErrorName(code, byref(name))
             raise CudaError(call, code, (name.value or b"unknown").decode(errors="replace"))
+
+
+class CudaStart(msgspec.Struct, frozen=True):
+    """How a trial of CUDA went. `library` is None if none could be loaded."""
+
+    library: str | None = None
+    error: str | None = None
+    code: int | None = None
+    gpus: tuple[str, ...] = ()
+    """The IDs of those that it lists."""
+    no_peer_access: tuple[tuple[str, str], ...] = ()
+    dma_buf: bool = False
+
+
+def _try_to_start(driver_root: Path) -> CudaStart:
+    try:
+        # On a host, the loader's choice is the point: it is how stale libraries get into jobs.
+        cuda = Cuda(None if driver_root == Path("/") else driver_root)
+    except NoCuda as error:
+        return CudaStart(error=str(error))
+    try:
+        cuda.init()
+        devices = cuda.devices()
+        pairs = itertools.permutations(devices, 2)
+        return CudaStart(
+            library=str(cuda.path),
+            gpus=tuple(device.id for device in devices),
+            no_peer_access=tuple((a.id, b.id) for a, b in pairs if not cuda.can_access_peer(a, b)),
+            dma_buf=all(map(cuda.supports_dma_buf, devices)),
+        )
+    except CudaError as error:
+        return CudaStart(library=str(cuda.path), error=str(error), code=error.code)
+
+
+if __name__ == "__main__":
+    parent = Parent(json_codec())
+    root, *gpus = parent.arguments
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    parent.send(_try_to_start(Path(root)))

@@ -8,19 +8,23 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
+import msgspec
+
 from devplugin.hardware import driver
-from devplugin.hardware.child import Child, ChildGone
 from devplugin.hardware.crashes import Crashes
 from devplugin.hardware.gpu_roster import GpuRoster, Survey, survey
-from devplugin.hardware.messages import Outdated, Unavailable, XidEvent, encode
+from devplugin.hardware.messages import Outdated, Report, Unavailable, XidEvent
 from devplugin.hardware.nvml import Session
 from devplugin.hardware.pci_tree import PciTree
 from devplugin.hardware.settings import HardwareTimeouts, Roots
 from devplugin.model import NvmlState, Xid
+from devplugin.system.child import Child, ChildGone
+from devplugin.system.parent import json_codec
 from devplugin.system.worker import Worker
 
 _MAX_XIDS = 256
 _MAX_CHILDREN = 3  # one that is stuck in the driver cannot be killed, and they must not pile up
+_CODEC = json_codec(Report)
 _serials = itertools.count(1)
 
 
@@ -42,7 +46,7 @@ class GpuWatch:
         self._released = False
         self._interrupted = asyncio.Event()
         self._in_session = asyncio.Lock()
-        self._children: list[Child] = []
+        self._children: list[Child[Report]] = []
         self._traces: driver.Traces | None = None
         self._driver_changed = False
         self._retry_s = timeouts.retry_s
@@ -98,10 +102,10 @@ class GpuWatch:
             if self._released or len(self._children) >= _MAX_CHILDREN:
                 await self._pause(self._timeouts.longest_retry_s)
                 continue
-            arguments = str(self._roots.driver), encode(self._crashes.plan()).decode()
+            arguments = str(self._roots.driver), msgspec.json.encode(self._crashes.plan()).decode()
             async with (
                 self._in_session,
-                Child("devplugin.hardware.nvml_child", *arguments) as child,
+                Child[Report]("devplugin.hardware.nvml_child", *arguments, codec=_CODEC) as child,
             ):
                 self._children.append(child)
                 pause_s = await self._use(child, worker)
@@ -121,7 +125,7 @@ class GpuWatch:
                     await self._interrupted.wait()
                     return
 
-    async def _use(self, child: Child, worker: Worker) -> float:
+    async def _use(self, child: Child[Report], worker: Worker) -> float:
         """Returns when the child is of no more use, with the time to wait for the next."""
         timeouts = self._timeouts
         session = Session(timeouts.call_s, timeouts.call_s if self.state else timeouts.straggler_s)
@@ -137,7 +141,7 @@ class GpuWatch:
         self._crashes = Crashes(timeouts)  # a reset or a new driver gives every GPU a new chance
         return pause_s
 
-    async def _follow(self, child: Child, session: Session, worker: Worker) -> float:
+    async def _follow(self, child: Child[Report], session: Session, worker: Worker) -> float:
         while not self._interrupted.is_set():
             match report := await child.receive(self._timeouts.poll_s / (1 if self.state else 10)):
                 case Unavailable(reason):
@@ -192,7 +196,7 @@ class GpuWatch:
             self._retry_s = self._timeouts.retry_s
         return False
 
-    async def _take_in(self, session: Session, child: Child, worker: Worker) -> None:
+    async def _take_in(self, session: Session, child: Child[Report], worker: Worker) -> None:
         readings = [reading for _, reading in sorted(session.readings.items())]
         layout = (
             [(r.index, r.identity, r.links, r.link_errors, r.mig, r.clique) for r in readings],

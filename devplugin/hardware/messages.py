@@ -7,7 +7,7 @@ from enum import Enum
 
 import msgspec
 
-from devplugin.model import MigInstance, Port, Vitals
+from devplugin.model import MigInstance, Vitals
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -29,10 +29,6 @@ class FindPeers(Message, frozen=True):
 
     index: int
     among: tuple[int, ...]
-
-
-class ScanVerbs(Message, frozen=True):
-    """Answered by `Unavailable` or `VerbsDevices`."""
 
 
 class Unavailable(Message, frozen=True):
@@ -119,26 +115,6 @@ class Peers(Message, frozen=True):
     peers: frozenset[int]
 
 
-class VerbsDevices(Message, frozen=True):
-    ports: dict[str, tuple[Port, ...]]
-    """Of each device that opened."""
-    errors: dict[str, str]
-    """Why each of the others did not."""
-
-
-class CudaStart(Message, frozen=True):
-    """How a trial of CUDA went. `library` is None if none could be loaded."""
-
-    library: str | None = None
-    error: str | None = None
-    code: int | None = None
-    gpus: tuple[str, ...] = ()
-    """The IDs of those that it lists."""
-    no_peer_access: tuple[tuple[str, str], ...] = ()
-    dma_buf: bool = False
-
-
-Request = FindPeers | ScanVerbs
 Report = (
     Unavailable
     | GpuCount
@@ -146,13 +122,7 @@ Report = (
     | GpuReading
     | GpuFailure
     | Peers
-    | VerbsDevices
     | Outdated
     | XidEvent
     | EventsFail
-    | CudaStart
 )
-
-
-def encode(message: Message) -> bytes:
-    return msgspec.json.encode(message) + b"\n"

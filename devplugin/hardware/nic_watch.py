@@ -7,7 +7,6 @@ from functools import partial
 from time import monotonic
 
 from devplugin.hardware import rdma, verbs
-from devplugin.hardware.messages import Unavailable, VerbsDevices
 from devplugin.hardware.nic_roster import NicRoster
 from devplugin.hardware.nic_scan import Scan, Scanner
 from devplugin.hardware.settings import HardwareTimeouts, Roots
@@ -26,7 +25,7 @@ class NicWatch:
         self.warnings: tuple[str, ...] = ()
         self._applied: object = None
         self._asked: set[tuple[str, str | None]] = set()
-        self._opinion: asyncio.Task[VerbsDevices | Unavailable] | None = None
+        self._opinion: asyncio.Task[verbs.VerbsAnswer] | None = None
 
     async def run(self) -> None:
         timeouts = self._timeouts
@@ -69,7 +68,7 @@ class NicWatch:
             return
         self._applied = scan, opinion
         warnings = list(scan.warnings)
-        if isinstance(opinion, Unavailable):
+        if isinstance(opinion, verbs.NoVerbs):
             warnings.append(f"NICs are known from sysfs alone: {opinion.reason}.")
         elif opinion:
             merged = verbs.merge(list(scan.live), opinion, warnings)

@@ -31,7 +31,7 @@ from devplugin.hardware.messages import (
     XidEvent,
 )
 from devplugin.hardware.nvml_mig import MigReader
-from devplugin.hardware.parent import Parent
+from devplugin.system.parent import Parent, json_codec
 
 _WANTED_EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
 _EVENT_WAIT_MS = 1000
@@ -200,7 +200,7 @@ def _in_thread(job: Callable[..., None], *arguments: object) -> None:
 
 
 if __name__ == "__main__":
-    parent = Parent()
+    parent = Parent(json_codec(FindPeers))
     root, plan = parent.arguments
     _in_thread(_watch, parent, Path(root), msgspec.json.decode(plan, type=Plan))
     for request in parent.requests():

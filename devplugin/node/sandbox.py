@@ -6,10 +6,6 @@ A thread will not do: one that holds the GIL stalls the loop, and cannot be stop
 import asyncio
 import contextlib
 import logging
-import os
-import pickle
-import sys
-from asyncio.subprocess import PIPE, Process
 from functools import partial
 from typing import Self
 
@@ -26,11 +22,11 @@ from devplugin.placement import (
 )
 from devplugin.placement.decide import Strategies
 from devplugin.resources import Resources
+from devplugin.system.child import Child, ChildGone
+from devplugin.system.parent import PICKLE
 
 log = logging.getLogger(__name__)
 
-_START_SECONDS = 30
-_LOAD_WAIT_SECONDS = 3  # a config waits this long for its child, then takes effect without
 _LONGEST_PAUSE_SECONDS = 60  # between checks of a strategy that overruns; each starts a process
 _SKIPPED = Fallback(Cause.STRATEGY_OVERRAN, "skipped since it timed out")
 
@@ -38,15 +34,16 @@ _SKIPPED = Fallback(Cause.STRATEGY_OVERRAN, "skipped since it timed out")
 class _Worker:
     """One child, which starts at once. Each message is a pickle, after its length in four bytes."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, start_seconds: float) -> None:
         self.config = config
         self.is_spoiled = False
         """It has been killed, for it overran or broke."""
         self._started = asyncio.Event()  # it has loaded the config, or has failed to
         self._in_use = asyncio.Lock()
-        self._process: Process | None = None
+        self._child: Child[object] | None = None
+        """Set while the child has its config and runs."""
         self._resources: Resources | None = None
-        self._life = asyncio.create_task(self._live())
+        self._life = asyncio.create_task(self._live(start_seconds))
 
     async def wait_for_start(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -58,13 +55,7 @@ class _Worker:
         try:
             async with asyncio.timeout(seconds), self._in_use:
                 await self._started.wait()
-                news, self._resources = (
-                    None if resources is self._resources else resources,
-                    resources,
-                )
-                decision = await self._ask((request, news))
-            assert isinstance(decision, Decision)
-            return decision
+                return await self._ask(request, resources)
         except TimeoutError:
             if not self._started.is_set():
                 return Fallback(Cause.STRATEGY_STARTING, "its process is starting")
@@ -72,7 +63,8 @@ class _Worker:
             return Fallback(Cause.STRATEGY_OVERRAN, f"no answer in {seconds:.1f} s")
         except Exception as error:
             self.kill()
-            return Fallback(Cause.STRATEGY_FAILED, f"its process ended: {type(error).__name__}")
+            how = error if isinstance(error, ChildGone) else f"ended: {type(error).__name__}"
+            return Fallback(Cause.STRATEGY_FAILED, f"its process {how}")
         except asyncio.CancelledError:
             self.kill()  # or its answer would be taken for the next call's
             raise
@@ -86,43 +78,45 @@ class _Worker:
         self.kill()
         await asyncio.wait([self._life])
 
-    async def _ask(self, message: object) -> object:
-        if not (self._process and self._process.stdin and self._process.stdout):
-            raise EOFError
-        data = pickle.dumps(message)
-        self._process.stdin.write(len(data).to_bytes(4) + data)
-        length = int.from_bytes(await self._process.stdout.readexactly(4))
-        return pickle.loads(await self._process.stdout.readexactly(length))
+    async def _ask(self, request: ContainerRequest, resources: Resources) -> Decision:
+        if not (child := self._child):
+            raise ChildGone("ended before it was asked")
+        is_new = resources is not self._resources  # they are large, so each is sent once
+        self._resources = resources
+        child.send((request, resources if is_new else None))
+        decision = await child.receive()
+        if not isinstance(decision, Decision):
+            raise ChildGone("sent no decision")
+        return decision
 
-    async def _live(self) -> None:
+    async def _live(self, start_seconds: float) -> None:
+        child = Child[object]("devplugin.node.sandbox_child", codec=PICKLE)
         try:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "devplugin.node.sandbox_child", str(os.getpid())),
-                stdin=PIPE,
-                stdout=PIPE,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,
-            )
-            await asyncio.wait_for(self._ask(self.config), _START_SECONDS)
+            await child.start()
+            child.send(self.config)
+            if not await child.receive(start_seconds):
+                raise ChildGone(f"gave no answer in {start_seconds:g} s")
+            self._child = child
             self._started.set()
-            await self._process.wait()
-        except (OSError, EOFError) as error:
-            log.error("The process for third-party stages did not start: %r", error)
+            await child.ended()
+        except ChildGone as end:
+            log.error("The process for third-party stages did not start: it %s", end)
         finally:
-            process, self._process = self._process, None
+            self._child = None
             self._started.set()
-            if process:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()
+            await child.close()
 
 
 class Sandbox:
     """Decides with any strategy, and keeps a child ready if the config has third-party stages."""
 
-    def __init__(self, seconds: float) -> None:
-        """`seconds` is the longest that a third-party strategy gets for one decision."""
+    def __init__(self, seconds: float, start_seconds: float = 30, load_seconds: float = 3) -> None:
         self._seconds = seconds
+        """The longest that a third-party strategy gets for one decision."""
+        self._start_seconds = start_seconds
+        """The longest that a child gets to import and construct the stages."""
+        self._load_seconds = load_seconds
+        """How long a new config waits for its child, before it takes effect without."""
         self._worker: _Worker | None = None
         self._breakers: dict[frozenset[str], Breaker] = {}  # by the strategies that run together
 
@@ -138,8 +132,8 @@ class Sandbox:
         """Changes to this config. The last one's child answers until the new one is ready."""
         worker = None
         if any(strategy.third_party for strategy in loaded.strategies.values()):
-            worker = _Worker(loaded.config)
-            await worker.wait_for_start(_LOAD_WAIT_SECONDS)
+            worker = _Worker(loaded.config, self._start_seconds)
+            await worker.wait_for_start(self._load_seconds)
         if self._worker:  # a call may be under way
             asyncio.get_running_loop().call_later(self._seconds, self._worker.kill)
         self._worker = worker
@@ -170,32 +164,29 @@ class Sandbox:
         if worker is self._worker:  # unless the config has changed meanwhile
             self._sound_worker()  # now, or the next call would spend its second on the start
             if _is_late(outcome):
-                breaker.trip(
-                    partial(_answers_in_time, worker.config, request, resources, self._seconds)
-                )
+                breaker.trip(partial(self._answers_in_time, worker.config, request, resources))
         return decide(request, resources, strategies, instead=outcome)
 
     def _sound_worker(self) -> _Worker:
         assert self._worker  # `load` has seen the third-party stages
         if self._worker.is_spoiled:
-            self._worker = _Worker(self._worker.config)
+            self._worker = _Worker(self._worker.config, self._start_seconds)
         return self._worker
+
+    async def _answers_in_time(
+        self, config: Config, request: ContainerRequest, resources: Resources
+    ) -> bool:
+        """Tries a request again in a child of its own, where a hang keeps no other call waiting."""
+        worker = _Worker(config, self._start_seconds)
+        try:
+            await worker.wait_for_start(self._start_seconds)
+            return not _is_late(await worker.decide(request, resources, self._seconds))
+        finally:
+            await worker.close()
 
     def _reset_breakers(self) -> None:
         while self._breakers:
             self._breakers.popitem()[1].reset()
-
-
-async def _answers_in_time(
-    config: Config, request: ContainerRequest, resources: Resources, seconds: float
-) -> bool:
-    """Asks a child of its own, so that a stage that hangs keeps no other strategy waiting."""
-    worker = _Worker(config)
-    try:
-        await worker.wait_for_start(_START_SECONDS)
-        return not _is_late(await worker.decide(request, resources, seconds))
-    finally:
-        await worker.close()
 
 
 def _is_late(outcome: Decision | Fallback) -> bool:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from devplugin.hardware import Monitor, child
+from devplugin.hardware import Monitor
+from devplugin.system.child import Child
 from tests.support.node import BRISK
 
 
@@ -46,11 +47,11 @@ def watch():
 @pytest.fixture
 def spawns(monkeypatch):
     """The module of each child that has been started."""
-    started, enter = [], child.Child.__aenter__
+    started, start = [], Child.start
 
     def counted(self):
-        started.append(self._command[3])
-        return enter(self)
+        started.append(self.module)
+        return start(self)
 
-    monkeypatch.setattr(child.Child, "__aenter__", counted)
+    monkeypatch.setattr(Child, "start", counted)
     return started

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from devplugin.hardware import verbs, vpd
-from devplugin.hardware.messages import Unavailable
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
 from devplugin.model.snapshot import IMEX_CHANNEL
@@ -267,7 +266,7 @@ def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads
 
     async def ask(timeouts):
         slow.append("verbs")
-        return Unavailable("not here")
+        return verbs.NoVerbs("not here")
 
     monkeypatch.setattr(vpd, "_read", lambda path: slow.append("vpd") or b"")
     monkeypatch.setattr(verbs, "usable", lambda dev: True)

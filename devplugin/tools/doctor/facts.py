@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from devplugin.config import Config
-from devplugin.hardware.messages import CudaStart
+from devplugin.hardware.cuda import CudaStart
 from devplugin.model import Distance, Gpu, Machine, Nic, NvmlState, Snapshot
 from devplugin.resources import Resources
 from devplugin.tools.doctor.findings import Skip

@@ -1,35 +1,20 @@
 """The parent's end of the one child that touches the hardware."""
 
-import asyncio
 import contextlib
-from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
-import msgspec
-
-from devplugin.hardware.child import Child
+from devplugin.system.child import Child, ChildGone
+from devplugin.system.parent import json_codec
 from devplugin.tools.probe.messages import Answer, Close, Request, Write
 from devplugin.tools.probe.results import Blocked, Obstacle
 
+_CHILD = "devplugin.tools.probe.meter_child"
 _CURE = "Look in the kernel's log for the driver's errors; on a slow machine, raise --timeout."
 
 
 class Stuck(Blocked):
     """The child hung or died, and has been reaped."""
-
-
-class _MeterChild(Child):
-    async def ask(self, request: Request) -> Answer:
-        process = self._process
-        if not isinstance(process, Process):
-            raise Stuck(Obstacle(f"the measuring process could not start: {process.strerror}"))
-        assert process.stdin and process.stdout
-        process.stdin.write(msgspec.json.encode(request) + b"\n")
-        if not (line := await process.stdout.readline()).endswith(b"\n"):
-            status = await process.wait()
-            raise Stuck(Obstacle(f"the measuring process ended with status {status}", _CURE))
-        return msgspec.json.decode(line, type=Answer)
 
 
 class Meter:
@@ -39,23 +24,25 @@ class Meter:
         """CUDA is shown no GPUs but these."""
         self._arguments = str(driver_root), ",".join(gpus)
         self._timeout_s = timeout_s
-        self._child: _MeterChild | None = None
+        self._child: Child[Answer] | None = None
 
     async def ask(self, request: Request) -> Answer:
-        """Raises Blocked."""
+        """Has the child carry out one request, and starts a child if need be. Raises Blocked."""
         if self._child is None:
-            self._child = _MeterChild("devplugin.tools.probe.meter_child", *self._arguments)
-            await self._child.__aenter__()
+            self._child = Child(_CHILD, *self._arguments, codec=json_codec(Answer))
+            await self._child.start()
         seconds = self._timeout_s + (request.seconds if isinstance(request, Write) else 0)
+        answer = None
         try:
-            async with asyncio.timeout(seconds):
-                answer = await self._child.ask(request)
-        except TimeoutError:
-            await self.aclose()
-            raise Stuck(Obstacle(f"the driver gave no answer in {seconds:g} s", _CURE)) from None
-        except BaseException:
-            await self.aclose()  # or its late answer would be taken for the next
-            raise
+            self._child.send(request)
+            answer = await self._child.receive(seconds)
+        except ChildGone as end:
+            raise Stuck(Obstacle(f"the measuring process {end}", _CURE)) from None
+        finally:
+            if answer is None:
+                await self.aclose()  # or its late answer would be taken for the next
+        if answer is None:
+            raise Stuck(Obstacle(f"the driver gave no answer in {seconds:g} s", _CURE))
         if answer.obstacle:
             raise Blocked(answer.obstacle)
         return answer
@@ -75,4 +62,4 @@ class Meter:
     async def aclose(self) -> None:
         child, self._child = self._child, None
         if child:
-            await child.__aexit__()
+            await child.close()

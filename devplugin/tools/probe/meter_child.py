@@ -3,14 +3,11 @@
 import contextlib
 import errno
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from devplugin.hardware.cuda import CudaError, NoCuda
-from devplugin.hardware.parent import Parent
+from devplugin.system.parent import Parent, json_codec
 from devplugin.tools.probe import messages as m
 from devplugin.tools.probe.gpus import Gpus
 from devplugin.tools.probe.results import MAX_WORDS_LENGTH, Blocked, Obstacle
@@ -28,23 +25,19 @@ _CURES = {
 }
 
 
-class _Bench(Parent):
-    def __init__(self) -> None:
-        super().__init__()
-        driver_root, visible = self.arguments
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible
-        self._gpus = Gpus(Path(driver_root))
+class _Bench:
+    """The open ends and the GPUs, which last from one request to the next."""
+
+    def __init__(self, driver_root: Path) -> None:
+        self._gpus = Gpus(driver_root)
         self._cpus = os.sched_getaffinity(0)
         self._ends: list[End] = []
 
-    def serve(self) -> None:
-        for request in map(msgspec.json.Decoder(m.Request).decode, sys.stdin.buffer):
-            try:
-                answer = self._do(request)
-            except Exception as error:
-                answer = m.Answer(obstacle=_explained(error))
-            self._pipe.write(msgspec.json.encode(answer) + b"\n")
-            self._pipe.flush()
+    def answer(self, request: m.Request) -> m.Answer:
+        try:
+            return self._do(request)
+        except Exception as error:
+            return m.Answer(obstacle=_explained(error))
 
     def _do(self, request: m.Request) -> m.Answer:
         match request:
@@ -95,4 +88,9 @@ def _explained(error: Exception) -> Obstacle:
 
 
 if __name__ == "__main__":
-    _Bench().serve()
+    parent = Parent(json_codec(m.Request))
+    root, visible_gpus = parent.arguments
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
+    bench = _Bench(Path(root))
+    for request in parent.requests():
+        parent.send(bench.answer(request))

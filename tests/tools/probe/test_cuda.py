@@ -25,7 +25,7 @@ def test_a_failed_start_tells_the_error_and_the_library(node, standin):
     with pytest.raises(CudaError) as caught:
         cuda.init()
     assert (caught.value.code, caught.value.name) == (803, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH")
-    assert (cuda.path, cuda.driver_version()) == (standin.library.resolve(), "12.8")
+    assert cuda.path == standin.library.resolve()
 
 
 def test_visible_gpus_copy_to_each_other_and_no_other_gets_a_context(node, standin, monkeypatch):

@@ -20,7 +20,7 @@ from tests.support.plugin import (
 
 
 @pytest.mark.parametrize(
-    ("role", "first", "questions", "free"),
+    ("role", "first", "requests", "free"),
     [
         (Role.INIT, 1, [([], 1), (["g0"], 2)], 2),
         (Role.INIT, 4, [([], 4)], 0),
@@ -28,16 +28,16 @@ from tests.support.plugin import (
     ],
 )
 @in_loop
-async def test_only_an_init_containers_devices_are_reused(role, first, questions, free):
+async def test_only_an_init_containers_devices_are_reused(role, first, requests, free):
     backend = LowestFirst()
     async with served(backend) as (kubelet, _):
         spec = pod("a", container("first", role, gpus=first), container(gpus=2))
         await kubelet.admit(spec)
-        assert [call[2:] for call in backend.calls if call[0] == "prefer"] == questions
+        assert [call[2:] for call in backend.calls if call[0] == "prefer"] == requests
         assert len(kubelet.free(GPU)) == free
-        resources = PodResources(kubelet.root)
-        assert ("first" in (await resources.list(10))[spec.name]) == (role is Role.SIDECAR)
-        await resources.close()
+        async with PodResources(kubelet.root) as resources:
+            listed = (await resources.list(10))[spec.name]
+        assert ("first" in listed) == (role is Role.SIDECAR)
 
 
 @in_loop

@@ -4,7 +4,7 @@ import itertools
 from pathlib import PurePath
 
 from devplugin.hardware import cuda
-from devplugin.hardware.messages import CudaStart
+from devplugin.hardware.cuda import CudaStart
 from devplugin.tools.doctor.checks.gpus import fabric_cure
 from devplugin.tools.doctor.facts import Facts, Kernel, need
 from devplugin.tools.doctor.findings import Findings, Skip, fail, ok

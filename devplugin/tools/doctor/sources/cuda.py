@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from devplugin.hardware.child import Child, ChildGone
-from devplugin.hardware.messages import CudaStart
+from devplugin.hardware.cuda import CudaStart
 from devplugin.model import Gpu
+from devplugin.system.child import Child, ChildGone
+from devplugin.system.parent import json_codec
 from devplugin.tools.doctor.facts import NO_KUBELET, CudaTrial, Facts, Holders
 from devplugin.tools.doctor.findings import Skip
 
@@ -29,11 +30,12 @@ def candidates(facts: Facts, even_held: bool) -> list[Gpu]:
 
 async def trial(gpus: Sequence[Gpu], driver_root: Path, seconds: float) -> CudaTrial:
     ids = tuple(gpu.id for gpu in gpus)
-    async with Child("devplugin.tools.doctor.sources.cuda_child", str(driver_root), *ids) as child:
+    arguments, codec = (str(driver_root), *ids), json_codec(CudaStart)
+    async with Child[CudaStart]("devplugin.hardware.cuda", *arguments, codec=codec) as child:
         try:
             outcome = await child.receive(seconds)
         except ChildGone as end:
             outcome = CudaStart(library="", error=f"the process that tried it {end}")
-    if not isinstance(outcome, CudaStart):
+    if outcome is None:
         outcome = CudaStart(library="", error=f"it hangs: no answer in {seconds:g} s")
     return CudaTrial(tried=ids, outcome=outcome)
