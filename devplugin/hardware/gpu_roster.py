@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from devplugin.hardware.messages import GpuFailure, GpuReading
 from devplugin.hardware.nvlink import Wiring
-from devplugin.hardware.pci_tree import PciTree
+from devplugin.hardware.pci import PciTree
 from devplugin.model import Gpu, Machine, Vitals
 
 _MAX_MISSING = 64

@@ -15,7 +15,7 @@ from devplugin.hardware.crashes import Crashes
 from devplugin.hardware.gpu_roster import GpuRoster, Survey, survey
 from devplugin.hardware.messages import Outdated, Report, Unavailable, XidEvent
 from devplugin.hardware.nvml import Session
-from devplugin.hardware.pci_tree import PciTree
+from devplugin.hardware.pci import PciTree
 from devplugin.hardware.settings import HardwareTimeouts, Roots
 from devplugin.model import NvmlState, Xid
 from devplugin.system.child import Child, ChildGone

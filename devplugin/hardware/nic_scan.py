@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from devplugin.hardware import rdma
-from devplugin.hardware.pci_tree import PciTree
+from devplugin.hardware.pci import PciTree
 from devplugin.hardware.settings import Roots
 from devplugin.hardware.sysfs import attribute, inodes, names
 from devplugin.hardware.vpd import VpdCache

@@ -34,13 +34,13 @@ def _node(path: Path, count: int) -> NumaNode:
             memory[_hugepages(int(size[1]))] = int(pages) * int(size[1]) << 10
     return NumaNode(
         id=int(path.name.removeprefix("node")),
-        cpus=_cpus(path),
+        cpus=cpus_of(path),
         memory=memory,
         distances=tuple(map(int, distances)),
     )
 
 
-def _cpus(path: Path) -> frozenset[int]:
+def cpus_of(path: Path) -> frozenset[int]:
     names = sysfs.names(path)
     if "cpulist" not in names:  # it is the better source, as an offline CPU keeps its link
         return frozenset(int(name[3:]) for name in names if re.fullmatch(r"cpu[0-9]+", name))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from devplugin.hardware.messages import FarEnd, GpuReading, Link
-from devplugin.hardware.pci_tree import PciTree
+from devplugin.hardware.pci import PciTree
 
 _NVSWITCH_CLASS, _DISPLAY_CLASSES = "0x0680", "0x03"
 

@@ -4,14 +4,16 @@ The walk starts at `class/infiniband`, never at the netdevs: a bond has no PCI l
 Ethernet cards are none of our business.
 """
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, replace
+from ipaddress import IPv6Address
 from pathlib import Path
 
-from devplugin.hardware.pci_tree import PciTree, function_of
+from devplugin.hardware.pci import PciTree, function_of, physical_function
 from devplugin.hardware.settings import Roots
-from devplugin.hardware.sysfs import attribute, entries, target
+from devplugin.hardware.sysfs import attribute, entries, names, target
 from devplugin.hardware.vpd import MELLANOX, VpdCache, dma_functions
 from devplugin.model import LinkLayer, Nic, Port
 
@@ -65,7 +67,7 @@ def scan(
             nic.name for nic in nics.values() if nic.uverbs and not node_exists(dev, nic.uverbs)
         ],
     }
-    warnings += (text.format(", ".join(names)) for text, names in troubles.items() if names)
+    warnings += (text.format(", ".join(which)) for text, which in troubles.items() if which)
     pfs = {nic.link for nic in nics.values() if nic.vendor == MELLANOX}
     dma = dma_functions(tree, vpd, pfs, warnings)
     placed = [replace(nic, dma_function=dma.get(nic.link)) for nic in nics.values()]
@@ -85,6 +87,23 @@ def without_representors(nic: Nic) -> Nic:
 def with_fresh_ports(nic: Nic, sysfs: Path) -> Nic:
     directory = f"{sysfs}/class/infiniband/{nic.name}/ports"
     return replace(nic, ports=tuple(_port(directory, port.number) for port in nic.ports))
+
+
+def roce_v2_gids(port: Path) -> dict[int, IPv6Address] | None:
+    """Reads a port's RoCE v2 GIDs, by index. None if the port has no GID table."""
+    if not (slots := names(port / "gids")):
+        return None
+    gids = {}
+    for slot in slots:
+        if attribute(f"{port}/gid_attrs/types/{slot}") == "RoCE v2":  # unreadable if it is empty
+            with contextlib.suppress(ValueError):
+                gids[int(slot)] = IPv6Address(attribute(f"{port}/gids/{slot}"))
+    return {index: gid for index, gid in gids.items() if not gid.is_unspecified}
+
+
+def is_iwarp(device: Path) -> bool:
+    """Whether an RDMA device speaks iWARP, which has Ethernet ports but is not RoCE."""
+    return "RNIC" in attribute(device / "node_type")
 
 
 def hidden(nic: Nic, roots: Roots) -> Nic | None:
@@ -154,12 +173,6 @@ def _read(path: Path, tree: PciTree, nodes: list[str], dev: Path) -> _Found:
     return _Found(nic=nic, function=function if device == function else None)
 
 
-def physical_function(function: Path) -> str | None:
-    """The address of a VF's PF; None for any other function."""
-    parent = target(function / "physfn")
-    return parent.name if parent else None
-
-
 def _below(netdev: Path) -> Path | None:
     """The device that carries a netdev; under a VLAN or a bond, its first member's."""
     for _ in range(_MAX_NETDEV_DEPTH):
@@ -188,10 +201,10 @@ def _port(ports: Path | str, number: int) -> Port:
 
 def _netdevs(path: Path, ports: list[Path], sysfs: Path) -> tuple[str, ...]:
     """The function's own, and those of its default GIDs, which is where a bond shows."""
-    names = [netdev.name for netdev in entries(path / "device/net")]
-    names += (attribute(port / "gid_attrs/ndevs/0") for port in ports)
+    netdevs = [netdev.name for netdev in entries(path / "device/net")]
+    netdevs += (attribute(port / "gid_attrs/ndevs/0") for port in ports)
     return tuple(
         name
-        for name in dict.fromkeys(filter(None, names))
+        for name in dict.fromkeys(filter(None, netdevs))
         if not _REPRESENTOR.fullmatch(attribute(sysfs / "class/net" / name / "phys_port_name"))
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from devplugin.hardware.pci_tree import PciTree
+from devplugin.hardware.pci import PciTree
 from devplugin.hardware.sysfs import attribute, entries, target
 from devplugin.model import DmaFunction
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from devplugin.hardware import rdma, verbs
-from devplugin.hardware.pci_tree import PciTree
+from devplugin.hardware.pci import PciTree
 from devplugin.hardware.verbs import VerbsDevices
 from devplugin.hardware.vpd import VpdCache
 from devplugin.model import DmaFunction, LinkLayer, Machine, Nic, Port

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from ipaddress import IPv6Address
 from typing import TypeVar
 
 from devplugin.config import Config
 from devplugin.hardware.cuda import CudaStart
+from devplugin.hardware.pci import PcieFunction
 from devplugin.model import Distance, Gpu, Machine, Nic, NvmlState, Snapshot
 from devplugin.resources import Resources
 from devplugin.tools.doctor.findings import Skip
@@ -35,22 +37,10 @@ def need(fact: T | Unknown) -> T:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PortDetail:
     counters: Mapping[str, int] = field(default_factory=dict)
-    roce_v2_gids: tuple[str, ...] | None = None
+    roce_v2_gids: tuple[IPv6Address, ...] | None = None
     """None unless it is a RoCE port with a GID table."""
     virtual: bool = False
     """It belongs to an SR-IOV virtual function."""
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class PcieFunction:
-    """Zero is what it does not tell."""
-
-    width: int = 0
-    max_width: int = 0
-    speed_gts: float = 0
-    max_speed_gts: float = 0
-    acs_redirects: bool | None = None
-    """None if its configuration space may not be read."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

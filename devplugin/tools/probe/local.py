@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from devplugin.model import Distance, Gpu, Machine
 from devplugin.model.devices import CONSUMER, ON_A_BOARD
-from devplugin.tools.probe import pcie
 from devplugin.tools.probe.messages import Connect, Copy, Open, StartCuda, Verify, Write
 from devplugin.tools.probe.meter import Meter, Stuck
-from devplugin.tools.probe.ports import NicPort
+from devplugin.tools.probe.ports import NicPort, pcie_limit
 from devplugin.tools.probe.results import Blocked, Limit, Obstacle, Result, Test
 from devplugin.tools.probe.verdicts import blocked
 
@@ -107,7 +106,7 @@ class GpuTests:
                 yield blocked(Result(test=Test.GPUDIRECT, subject=(gpu.name,)), _CONSUMER)
                 continue
             for port, near in self._partners(gpu, ports):
-                limits = filter(None, [port.limit, pcie.limit(gpu, sysfs)] if near else [])
+                limits = filter(None, [port.limit, pcie_limit(gpu, sysfs)] if near else [])
                 subject = gpu.name, port.name
                 result = Result(
                     test=Test.GPUDIRECT, subject=subject, limit=min(limits, default=None)

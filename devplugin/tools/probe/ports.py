@@ -1,18 +1,17 @@
 """Each NIC's ports: how to open one, what it should carry, or why it cannot be measured."""
 
-import contextlib
-import ipaddress
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from devplugin.hardware.sysfs import attribute, entries
-from devplugin.model import LinkLayer, Nic, Port
-from devplugin.tools.probe import pcie
+from devplugin.hardware import numa, pci, rdma
+from devplugin.model import Device, LinkLayer, Nic, Port
 from devplugin.tools.probe.messages import MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES, Open
 from devplugin.tools.probe.results import Limit, Obstacle
 
 _BYTES_PER_GBPS = 12_500  # in 100 us
+_PAYLOAD = 0.85  # what PCIe's packet headers and flow control leave
+_EMULATED = (2.5, 1), (16, 32)  # what QEMU's ports claim, whatever the real slot is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +39,8 @@ def survey(nic: Nic, sysfs: Path, routing: Routing, barred: Obstacle | None) -> 
     for port in [port for port in nic.ports if port.active] or nic.ports[:1]:
         gid_index = None
         if port.link_layer is LinkLayer.ETHERNET:
-            gid_index = _roce_v2_gid(device / "ports" / str(port.number), routing.gid_index)
-        limits = [pcie.limit(nic, sysfs), Limit(port.rate_gbps, "the port's rate")]
-        size = min(max(int(port.rate_gbps * _BYTES_PER_GBPS), MIN_MESSAGE_BYTES), MAX_MESSAGE_BYTES)
+            gid_index = _gid_index(device / "ports" / str(port.number), routing.gid_index)
+        limits = [pcie_limit(nic, sysfs), Limit(port.rate_gbps, "the port's rate")]
         yield NicPort(
             name=nic.name if port.number == 1 else f"{nic.name}:{port.number}",
             nic=nic,
@@ -51,8 +49,8 @@ def survey(nic: Nic, sysfs: Path, routing: Routing, barred: Obstacle | None) -> 
                 nic=nic.name,
                 port=port.number,
                 gid_index=gid_index,
-                size=size - size % MIN_MESSAGE_BYTES if port.rate_gbps else MAX_MESSAGE_BYTES,
-                cpus=_cpus(sysfs, nic.numa_node),
+                size=_message_bytes(port.rate_gbps),
+                cpus=numa.cpus_of(sysfs / f"devices/system/node/node{nic.numa_node}"),
                 traffic_class=routing.traffic_class,
             ),
             limit=min((each for each in limits if each and each.gbps), default=None),
@@ -60,8 +58,16 @@ def survey(nic: Nic, sysfs: Path, routing: Routing, barred: Obstacle | None) -> 
         )
 
 
+def _message_bytes(rate_gbps: float) -> int:
+    """Sizes a message to last about 100 us on the wire."""
+    if not rate_gbps:
+        return MAX_MESSAGE_BYTES
+    size = min(max(int(rate_gbps * _BYTES_PER_GBPS), MIN_MESSAGE_BYTES), MAX_MESSAGE_BYTES)
+    return size - size % MIN_MESSAGE_BYTES
+
+
 def _obstacle(device: Path, port: Port, gid_index: int | None) -> Obstacle | None:
-    if port.link_layer is None or attribute(device / "node_type").endswith("RNIC"):
+    if port.link_layer is None or rdma.is_iwarp(device):
         cure = "Use its vendor's tools."
         return Obstacle("neither InfiniBand nor RoCE, such as EFA or iWARP", cure, skipped=True)
     if not port.active:
@@ -73,22 +79,33 @@ def _obstacle(device: Path, port: Port, gid_index: int | None) -> Obstacle | Non
     return None
 
 
-def _roce_v2_gid(port: Path, wanted: int | None) -> int | None:
-    """IPv4 first. A link-local GID is always there, and crosses no router."""
-    found = []
-    for entry in entries(port / "gids"):
-        with contextlib.suppress(ValueError):
-            index, gid = int(entry.name), ipaddress.IPv6Address(attribute(entry))
-            usable = index == wanted if wanted is not None else not gid.is_link_local
-            if usable and attribute(port / "gid_attrs/types" / entry.name) == "RoCE v2":
-                found.append((gid.ipv4_mapped is None, index))
-    return min(found)[1] if found else None
+def _gid_index(port: Path, wanted: int | None) -> int | None:
+    """Chooses a RoCE v2 GID, IPv4 first. A link-local one crosses no router."""
+    gids = rdma.roce_v2_gids(port) or {}
+    if wanted is not None:
+        return wanted if wanted in gids else None
+    routable = sorted(index for index, gid in gids.items() if not gid.is_link_local)
+    return min(routable, key=lambda index: gids[index].ipv4_mapped is None, default=None)
 
 
-def _cpus(sysfs: Path, numa_node: int | None) -> frozenset[int]:
-    cpus: set[int] = set()
-    for span in attribute(f"{sysfs}/devices/system/node/node{numa_node}/cpulist").split(","):
-        first, _, last = span.partition("-")
-        if first.isdecimal():
-            cpus.update(range(int(first), int(last or first) + 1))
-    return frozenset(cpus)
+def pcie_limit(device: Device, sysfs: Path) -> Limit | None:
+    """Returns the rate that both ends of a device's PCIe link are built for.
+
+    What the link has trained to would excuse a bad one.
+    """
+    if not (own := _built_for(sysfs, device.pci_address)):
+        return None
+    bridge = device.pci_bridges[-1] if device.pci_bridges else None
+    slot = _built_for(sysfs, bridge)
+    if slot is None or slot in _EMULATED:
+        slot = own
+    gts, lanes = min(own[0], slot[0]), min(own[1], slot[1])
+    encoding = 0.8 if gts < 8 else 128 / 130
+    gbps = round(gts * lanes * encoding * _PAYLOAD, 1)
+    return Limit(gbps, f"{device.name}'s PCIe link, x{lanes} at {gts:g} GT/s")
+
+
+def _built_for(sysfs: Path, address: str | None) -> tuple[float, int] | None:
+    """Returns a PCI function's top speed in GT/s and its lanes, if it tells both."""
+    link = pci.read_function(sysfs / f"bus/pci/devices/{address}")
+    return (link.max_speed_gts, link.max_width) if link.max_speed_gts and link.max_width else None

@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from devplugin.hardware.rdma import node_exists, physical_function
+from devplugin.hardware.pci import physical_function
+from devplugin.hardware.rdma import node_exists
 from devplugin.model import InputError, Machine, Nic
 from devplugin.model.devices import pci_address
 from devplugin.node.allocations import Allocation, Allocations

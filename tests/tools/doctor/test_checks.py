@@ -1,6 +1,7 @@
 """Each case changes the facts of a sound machine."""
 
 from dataclasses import replace
+from ipaddress import IPv6Address
 from pathlib import Path
 
 import pytest
@@ -123,7 +124,7 @@ NO_CUDA = given(cuda=Unknown("not tried"))
 RIVAL = part("plugin_folder", other_sockets=frozenset(["nvidia-gpu.sock"]))
 NO_IMEX = part("snapshot", nvidia_nodes=frozenset())
 GEFORCE = devices(GPUS, product="NVIDIA GeForce RTX 4090")
-NO_ADDRESS = detail("mlx5_4", roce_v2_gids=(LINK_LOCAL,))
+NO_ADDRESS = detail("mlx5_4", roce_v2_gids=(IPv6Address(LINK_LOCAL),))
 NO_LINKS = [vitals(gpu, nvlinks=0) for gpu in GPUS]
 IN_JOB = given(in_pod=True, holders=NO_KUBELET)
 
@@ -153,7 +154,7 @@ CASES = [
     ("rdma.gids", "fail", "mlx5_4: its only", HOST, NO_ADDRESS),
     ("rdma.gids", "fail", "no RoCE v2 GID", HOST, detail("mlx5_4", roce_v2_gids=())),
     ("rdma.gids", "warn", "mlx5_4 mlx5_9", HOST, NO_ADDRESS,
-     detail("mlx5_9", roce_v2_gids=(LINK_LOCAL,))),
+     detail("mlx5_9", roce_v2_gids=(IPv6Address(LINK_LOCAL),))),
     ("rdma.gids", "pass", "", HOST, NO_ADDRESS, detail("mlx5_4", virtual=True)),
     ("rdma.gids", "skipped", "host's network", NO_ADDRESS),
     ("rdma.device-nodes", "fail", "ib_uverbs", devices(["mlx5_0"], uverbs=None)),

@@ -2,9 +2,10 @@
 
 import re
 
+from devplugin.hardware.pci import PcieFunction
 from devplugin.model import Device, Distance, Gpu
 from devplugin.model.devices import CONSUMER, ON_GRACE
-from devplugin.tools.doctor.facts import CudaTrial, Facts, PcieFunction, need
+from devplugin.tools.doctor.facts import CudaTrial, Facts, need
 from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
 from devplugin.topology.overlay import is_flat
 

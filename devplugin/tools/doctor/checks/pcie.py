@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
+from devplugin.hardware.pci import PcieFunction
 from devplugin.model import Device, Gpu, Nic
 from devplugin.model.devices import CONSUMER, ON_GRACE
 from devplugin.tools.doctor.checks.gpudirect import is_a
-from devplugin.tools.doctor.facts import Facts, PcieFunction, need
+from devplugin.tools.doctor.facts import Facts, need
 from devplugin.tools.doctor.findings import Findings, Skip, fail, ok, warn
 
 _RESEAT = "reseat the card and its riser; check the slot's settings in the BIOS"

@@ -1,6 +1,7 @@
 """RDMA ports, and what a process needs in order to use them."""
 
 from collections.abc import Sequence
+from ipaddress import IPv6Address
 
 from devplugin.health import findings as health
 from devplugin.model import Nic, Port
@@ -140,8 +141,8 @@ def gids(facts: Facts) -> Findings:
     yield ok("every RoCE port has a v2 GID with an IP address")
 
 
-def _has_address(table: Sequence[str]) -> bool:
-    return any(not gid.startswith("fe80:") for gid in table)
+def _has_address(table: Sequence[IPv6Address]) -> bool:
+    return any(not gid.is_link_local for gid in table)
 
 
 def device_nodes(facts: Facts) -> Findings:

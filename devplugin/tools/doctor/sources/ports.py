@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from devplugin.hardware.sysfs import attribute, names
+from devplugin.hardware import rdma
+from devplugin.hardware.pci import physical_function
+from devplugin.hardware.sysfs import attribute
 from devplugin.model import LinkLayer, Nic
 from devplugin.tools.doctor.facts import PortDetail
 
@@ -15,23 +17,15 @@ def details(
     found = {}
     for nic in nics:
         device = sysfs / "class/infiniband" / nic.name
-        iwarp = "RNIC" in attribute(device / "node_type")
+        iwarp = rdma.is_iwarp(device)
         for port in nic.ports:
             path = device / "ports" / str(port.number)
             values = {name: attribute(path / "counters" / name) for name in counters}
             roce = port.link_layer is LinkLayer.ETHERNET and not iwarp
+            gids = rdma.roce_v2_gids(path) if roce else None
             found[nic.id, port.number] = PortDetail(
                 counters={name: int(value) for name, value in values.items() if value.isdecimal()},
-                roce_v2_gids=_roce_v2_gids(path) if roce else None,
-                virtual=(device / "device/physfn").is_symlink(),
+                roce_v2_gids=None if gids is None else tuple(gids.values()),
+                virtual=physical_function(device / "device") is not None,
             )
     return found
-
-
-def _roce_v2_gids(port: Path) -> tuple[str, ...] | None:
-    if not (slots := names(port / "gids")):
-        return None
-    # An empty slot's type cannot be read.
-    used = (slot for slot in slots if attribute(f"{port}/gid_attrs/types/{slot}") == "RoCE v2")
-    gids = (attribute(f"{port}/gids/{slot}") for slot in used)
-    return tuple(sorted(gid for gid in gids if gid.strip("0:")))
