@@ -12,11 +12,11 @@ import time
 from pathlib import Path
 
 from benchmarks import table
-from devplugin.tools.simulator import client as simulated
+from devplugin.tools.simulator import registry as simulated
 from tests.support.plugin import running
 
 PAUSE_SECONDS = 0.01  # so that what follows one answer is not charged to the next
-simulated._CALL_SECONDS = 600  # a peer may search for minutes
+_CALL_SECONDS = 600  # a peer may search for minutes
 
 
 async def timed(client, available, size):
@@ -39,7 +39,8 @@ async def healthy_ids(client):
 
 
 async def main(socket, sizes, samples):
-    client, rng = simulated.PluginClient(socket.name, socket.absolute()), random.Random(1)
+    client = simulated.PluginClient(socket.name, socket.absolute(), _CALL_SECONDS)
+    rng = random.Random(1)
     async with client.channel:
         await client.connect()
         ids = await healthy_ids(client)

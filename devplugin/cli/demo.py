@@ -19,7 +19,7 @@ from devplugin.model.errors import printable
 from devplugin.model.quality import Quality
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
-from devplugin.tools.simulator.demo import Pod, placements, workload
+from devplugin.tools.simulator.demo import DemoPod, placements, workload
 
 _BASELINE = "first-fit"
 _NEAR_NICS = "NICs on a GPU's switch"
@@ -58,7 +58,7 @@ def command(topology: str, strategy: str) -> None:
     console.print(table)
 
 
-def _totals(machine: Machine, pods: Sequence[Pod], placed: list[list[str]]) -> dict[str, str]:
+def _totals(machine: Machine, pods: Sequence[DemoPod], placed: list[list[str]]) -> dict[str, str]:
     qualities = [Quality.of(machine, ids) for ids in placed]
     pairs, possible = sum(q.gpudirect_pairs for q in qualities), sum(pod.pairs for pod in pods)
     totals = {"GPUDirect pairs": f"{pairs} of {possible}"}
@@ -67,7 +67,7 @@ def _totals(machine: Machine, pods: Sequence[Pod], placed: list[list[str]]) -> d
     return totals
 
 
-def _cell(machine: Machine, pod: Pod, ids: list[str]) -> Text:
+def _cell(machine: Machine, pod: DemoPod, ids: list[str]) -> Text:
     quality, names = Quality.of(machine, ids), [machine.devices[device].name for device in ids]
     cell = Text(
         "\n".join(" ".join(part) for part in (names[: pod.gpus], names[pod.gpus :]) if part)

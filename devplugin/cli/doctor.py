@@ -24,8 +24,8 @@ from devplugin.model.errors import printable
 from devplugin.node.config_origin import NamedConfigs, config_origin
 from devplugin.strategy.registry import Strategies
 from devplugin.system.jobs import Supervisor
-from devplugin.tools.doctor import Options, Report, examine
-from devplugin.tools.doctor.boot import BootReport
+from devplugin.tools.doctor import DoctorOptions, DoctorReport, examine
+from devplugin.tools.doctor.report import BootReport
 
 _IDLE = "import signal as s; s.sigwait({s.SIGTERM, s.SIGINT})"
 _MOST_SECONDS = 86400
@@ -89,7 +89,7 @@ def command(
             raise InputError("--timeout 0 leaves no time to look; give more")
         if not topology and not os.path.isdir(sysfs_root / "class"):  # noqa: PTH112
             raise InputError(f"{sysfs_root}: it has no class/ folder; give sysfs as --sysfs-root")
-        settings = Options(
+        settings = DoctorOptions(
             roots=Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root),
             proc=proc_root,
             described=described(topology) if topology else None,
@@ -116,8 +116,8 @@ def command(
 
 
 async def _examine(
-    settings: Options, config: Path | None, kubeconfig: Path | None, node_name: str | None
-) -> Report:
+    settings: DoctorOptions, config: Path | None, kubeconfig: Path | None, node_name: str | None
+) -> DoctorReport:
     """Runs the checks with the config that `serve` would pick for this node."""
     async with contextlib.AsyncExitStack() as cleanup:
         # A job's pod has a service account too, but it is not the plugin's.

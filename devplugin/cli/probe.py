@@ -18,12 +18,10 @@ from devplugin.hardware import Roots
 from devplugin.model import InputError
 from devplugin.model.errors import unknown
 from devplugin.system.files import read_text, write_atomically
-from devplugin.tools.probe.meeting import Peers
 from devplugin.tools.probe.ports import Routing
-from devplugin.tools.probe.results import Report, Test
-from devplugin.tools.probe.roster import DEFAULT_PORT, parse_host, parse_hosts
-from devplugin.tools.probe.run import LOCAL_TESTS, Options, Run
-from devplugin.tools.probe.verdicts import Standards, read_baseline
+from devplugin.tools.probe.rendezvous import DEFAULT_PORT, Peers, parse_host, parse_hosts
+from devplugin.tools.probe.results import ProbeReport, Standards, Test, read_baseline
+from devplugin.tools.probe.run import LOCAL_TESTS, ProbeOptions, Run
 
 
 class _Number(click.FloatRange):
@@ -82,7 +80,7 @@ def command(
     )
     roots = Roots(sysfs=given["sysfs_root"], dev=given["dev_root"], driver=given["driver_root"])
     snapshot = load_snapshot(None, roots.sysfs, roots.dev, roots.driver, given["nccl_topology"])
-    settings = Options(
+    settings = ProbeOptions(
         roots=roots,
         kubelet_dir=given["kubelet_dir"],
         state_dir=given["state_dir"],
@@ -111,7 +109,7 @@ def command(
     sys.exit(0 if report.passed else 1)
 
 
-async def _until_terminated(run: Run) -> Report:
+async def _until_terminated(run: Run) -> ProbeReport:
     """Runs the probe, and aborts it on SIGTERM, which a container's first process would ignore."""
     task = asyncio.create_task(run.report())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)

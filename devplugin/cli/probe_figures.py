@@ -1,14 +1,14 @@
 """One result of `devplugin probe` in words, for its progress lines and its report."""
 
 from devplugin.model.errors import printable
-from devplugin.tools.probe.results import Result
+from devplugin.tools.probe.results import ProbeResult
 
 
 def gbps(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def figures(result: Result) -> str:
+def figures(result: ProbeResult) -> str:
     if result.gbps is None:
         return ""
     parts = [
@@ -21,7 +21,7 @@ def figures(result: Result) -> str:
     return ", ".join([*parts, *filter(None, [result.via])])
 
 
-def progress_line(news: Result | str) -> str:
+def progress_line(news: ProbeResult | str) -> str:
     if isinstance(news, str):
         return printable(news)
     details = "; ".join(filter(None, [figures(news), news.reason]))

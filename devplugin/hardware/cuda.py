@@ -2,6 +2,8 @@
 
 Only for child processes: any call may hang, and a context holds GPU memory until its process ends.
 Nothing is freed for the same reason. `CUDA_VISIBLE_DEVICES` is read once, by `init`.
+
+Run as a child process, this module tries to start CUDA and sends a `CudaStart`.
 """
 
 import ctypes
@@ -33,6 +35,8 @@ class NoCuda(Exception):
 
 
 class CudaError(Exception):
+    """A call to the library has failed."""
+
     def __init__(self, call: str, code: int, name: str) -> None:
         super().__init__(f"{call} failed with error {code} ({name})")
         self.call, self.code, self.name = call, code, name
@@ -40,6 +44,8 @@ class CudaError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class CudaDevice:
+    """A GPU that CUDA lists."""
+
     handle: int
     id: str
     """`GPU-<uuid>`, as NVML spells it. CUDA's order of devices is not NVML's."""
@@ -47,18 +53,23 @@ class CudaDevice:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
+    """A block of a GPU's memory."""
+
     context: Context
     address: int
     size: int
 
 
 def find_library(driver_root: Path) -> Path | None:
-    """The driver installs it beside NVML."""
+    """Finds libcuda under a driver root. The driver installs it beside NVML."""
     nvml = driver.find_library(driver_root)
-    return path if nvml and (path := nvml.with_name(LIBRARY)).is_file() else None
+    path = nvml.with_name(LIBRARY) if nvml else None
+    return path if path and path.is_file() else None
 
 
 class Cuda:
+    """The loaded library. Its methods raise CudaError."""
+
     def __init__(self, driver_root: Path | None) -> None:
         """Without a root, or a library in it, loads what a job would: the loader's first choice."""
         found = find_library(driver_root) if driver_root else None
@@ -86,7 +97,7 @@ class Cuda:
         return found
 
     def can_access_peer(self, device: CudaDevice, peer: CudaDevice) -> bool:
-        """Needs no context."""
+        """Whether `device` can reach the memory of `peer`. It needs no context."""
         return bool(self._integer("cuDeviceCanAccessPeer", device.handle, peer.handle))
 
     def supports_dma_buf(self, device: CudaDevice) -> bool:
@@ -116,7 +127,7 @@ class Cuda:
         return Memory(context, address.value, size)
 
     def write(self, memory: Memory, data: bytes) -> None:
-        """Returns once the data is there, which the copy alone does not promise."""
+        """Copies `data` to the GPU, and waits for it to arrive, which the copy alone does not."""
         self._enter(memory.context)
         self._call("cuMemcpyHtoD_v2", c_uint64(memory.address), data, c_size_t(len(data)))
         self._call("cuCtxSynchronize")
@@ -135,7 +146,7 @@ class Cuda:
         return self._integer(call, address, size, _DMA_BUF_FD, c_uint64(0))
 
     def copy_to_peer(self, source: Memory, target: Memory, times: int = 1) -> float:
-        """Returns the seconds that the copies took, by the GPU's clock."""
+        """Copies between two GPUs, and returns the seconds that took by the GPU's clock."""
 
         def copy() -> None:
             to = c_uint64(target.address), c_void_p(target.context)
@@ -167,10 +178,21 @@ class Cuda:
 
     def _call(self, call: str, *arguments: object) -> None:
         function = getattr(self._library, call, None)
-        if code := function(*arguments) if function else _NOT_FOUND:
+        code = function(*arguments) if function else _NOT_FOUND
+        if code:
             name = c_char_p()
             self._library.cuGetErrorName(code, byref(name))
             raise CudaError(call, code, (name.value or b"unknown").decode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class GpuBuffer:
+    """A block of a GPU's memory for a NIC to register, with the library that can reach it."""
+
+    cuda: Cuda
+    memory: Memory
+    exportable: bool
+    """CUDA says that it can export the memory as a dma-buf."""
 
 
 class CudaStart(msgspec.Struct, frozen=True):
@@ -186,6 +208,7 @@ class CudaStart(msgspec.Struct, frozen=True):
 
 
 def _try_to_start(driver_root: Path) -> CudaStart:
+    """Starts CUDA. It makes no context, so a job that starts meanwhile is unhurt."""
     try:
         # On a host, the loader's choice is the point: it is how stale libraries get into jobs.
         cuda = Cuda(None if driver_root == Path("/") else driver_root)

@@ -19,8 +19,11 @@ _NODE = re.compile(r"nvidia(ctl|\d+)")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Traces:
-    """NVML lists the GPUs once, as it starts, so it must start anew when these change."""
+class DriverTraces:
+    """The files that show which driver is installed, and which GPUs it has.
+
+    NVML lists the GPUs once, as it starts, so it must start anew when these change.
+    """
 
     library: tuple[int, int] | None = None
     """Its inode and the time of its last change."""
@@ -28,7 +31,7 @@ class Traces:
     """The module's version, the PCI functions bound to it, and its device nodes."""
 
 
-def traces(roots: Roots) -> Traces:
+def traces(roots: Roots) -> DriverTraces:
     library = None
     with contextlib.suppress(OSError):
         if path := find_library(roots.driver):
@@ -39,11 +42,14 @@ def traces(roots: Roots) -> Traces:
         *names(roots.sysfs / "bus/pci/drivers/nvidia"),
         *filter(_NODE.fullmatch, names(roots.dev)),
     }
-    return Traces(library=library, kernel=frozenset(kernel - {""}))
+    return DriverTraces(library=library, kernel=frozenset(kernel - {""}))
 
 
 def nodes(roots: Roots) -> frozenset[str]:
-    """Those that all GPUs share. A driver in a container makes them under its own root."""
+    """Lists the device nodes that all GPUs share, such as `nvidiactl`.
+
+    A driver in a container makes them under its own root.
+    """
     return frozenset(
         node
         for node in (*CONTROL_NODES, IMEX_CHANNEL)
@@ -57,7 +63,7 @@ def gpus_on_bus(roots: Roots) -> bool:
 
 
 def gpu_addresses(roots: Roots) -> list[str]:
-    """A GPU that is set aside for a guest does not count."""
+    """Lists NVIDIA's GPUs on the PCI bus, except those that are set aside for a VM."""
     return [
         function.name
         for function in entries(roots.sysfs / "bus/pci/devices")
@@ -68,6 +74,7 @@ def gpu_addresses(roots: Roots) -> list[str]:
 
 
 def find_library(root: Path) -> Path | None:
+    """Finds NVML under a driver root, following symlinks inside that root."""
     for directory in _LIBRARY_DIRS:
         path = root / directory / LIBRARY
         for _ in range(_MAX_SYMLINKS):

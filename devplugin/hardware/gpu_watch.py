@@ -1,4 +1,4 @@
-"""Keeps an NVML child running, and the roster of GPUs up to date from what it says."""
+"""Keeps an NVML child running, and the inventory of GPUs up to date from its reports."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,9 @@ from time import monotonic
 import msgspec
 
 from devplugin.hardware import driver
-from devplugin.hardware.crashes import Crashes
-from devplugin.hardware.gpu_roster import GpuRoster, Survey, survey
-from devplugin.hardware.messages import Outdated, Report, Unavailable, XidEvent
-from devplugin.hardware.nvml import Session
+from devplugin.hardware.gpu_inventory import GpuInventory, GpuSurvey, survey
+from devplugin.hardware.nvml_messages import GpusChanged, NvmlReport, NvmlUnavailable, XidEvent
+from devplugin.hardware.nvml_session import CrashRecord, NvmlSession
 from devplugin.hardware.pci import PciTree
 from devplugin.hardware.settings import HardwareTimeouts, Roots
 from devplugin.model import NvmlState, Xid
@@ -24,39 +23,49 @@ from devplugin.system.worker import Worker
 
 _MAX_XIDS = 256
 _MAX_CHILDREN = 3  # one that is stuck in the driver cannot be killed, and they must not pile up
-_CODEC = json_codec(Report)
+_CODEC = json_codec(NvmlReport)
 _serials = itertools.count(1)
 
 
 class GpuWatch:
+    """The supervisor of the NVML child. It calls `changed` when a public attribute changes.
+
+    A child that crashes, stalls or outlives its driver is replaced, with exponential back-off.
+    """
+
     def __init__(
         self,
         roots: Roots,
-        roster: GpuRoster,
+        inventory: GpuInventory,
         timeouts: HardwareTimeouts,
         changed: Callable[[], None],
     ) -> None:
         self._roots, self._timeouts, self._changed = roots, timeouts, changed
-        self.roster = roster
+        self.inventory = inventory
         self.xids: list[Xid] = []
         self.state: NvmlState | None = None
         """None until there is something to publish."""
         self.warnings: tuple[str, ...] = ()
         self.nodes = frozenset[str]()
+        """The device nodes that all GPUs share."""
         self._released = False
         self._interrupted = asyncio.Event()
+        """Set by `release` and `resume`, to end the present session or pause."""
         self._in_session = asyncio.Lock()
-        self._children: list[Child[Report]] = []
-        self._traces: driver.Traces | None = None
+        self._children: list[Child[NvmlReport]] = []
+        self._traces: driver.DriverTraces | None = None
         self._driver_changed = False
         self._retry_s = timeouts.retry_s
         self._stall_timer: asyncio.TimerHandle | None = None
-        self._crashes = Crashes(timeouts)
+        self._crashes = CrashRecord(timeouts)
         self._failing_since: float | None = -math.inf
         """When NVML first failed to start after it last ran. Never having run, it gets no grace."""
         self._stray_xid: int | None = None
-        self._surveyed: tuple[object, Survey] = None, Survey()
+        """The last Xid that named no GPU."""
+        self._surveyed: tuple[object, GpuSurvey] = None, GpuSurvey()
+        """The last survey, after what it was made from. One reads sysfs, so it is reused."""
         self._applied: object = None
+        """What the inventory was last updated from."""
 
     async def run(self) -> None:
         with Worker("gpu-places") as places, Worker("gpu-driver") as files:
@@ -65,6 +74,7 @@ class GpuWatch:
                 tasks.create_task(self._supervise(places))
 
     async def release(self) -> None:
+        """Kills the child, starts no other until `resume`, and waits for all to end."""
         self._released = True
         self._interrupted.set()
         for child in self._children:
@@ -72,7 +82,7 @@ class GpuWatch:
         async with self._in_session:
             children = list(self._children)
             if self._released:
-                self._say(NvmlState.RELEASED)
+                self._set_state(NvmlState.RELEASED)
         for child in children:
             await child.ended()
 
@@ -105,7 +115,9 @@ class GpuWatch:
             arguments = str(self._roots.driver), msgspec.json.encode(self._crashes.plan()).decode()
             async with (
                 self._in_session,
-                Child[Report]("devplugin.hardware.nvml_child", *arguments, codec=_CODEC) as child,
+                Child[NvmlReport](
+                    "devplugin.hardware.nvml_child", *arguments, codec=_CODEC
+                ) as child,
             ):
                 self._children.append(child)
                 pause_s = await self._use(child, worker)
@@ -114,10 +126,11 @@ class GpuWatch:
                 self._retry_s = min(2 * self._retry_s, self._longest_retry_s())
 
     def _longest_retry_s(self) -> float:
-        idle = self._traces and not self._traces.kernel and not self.roster.gpus
+        idle = self._traces and not self._traces.kernel and not self.inventory.gpus
         return self._timeouts.idle_retry_s if idle else self._timeouts.longest_retry_s
 
     async def _pause(self, seconds: float) -> None:
+        """Sleeps, unless the driver changes, or `release` or `resume` is called."""
         end = monotonic() + seconds
         while (left := end - monotonic()) > 0 and not self._driver_changed:
             with contextlib.suppress(TimeoutError):
@@ -125,10 +138,11 @@ class GpuWatch:
                     await self._interrupted.wait()
                     return
 
-    async def _use(self, child: Child[Report], worker: Worker) -> float:
-        """Returns when the child is of no more use, with the time to wait for the next."""
+    async def _use(self, child: Child[NvmlReport], worker: Worker) -> float:
+        """Follows a child until it is of no more use. Returns the wait before the next."""
         timeouts = self._timeouts
-        session = Session(timeouts.call_s, timeouts.call_s if self.state else timeouts.straggler_s)
+        straggler_s = timeouts.call_s if self.state else timeouts.straggler_s
+        session = NvmlSession(timeouts.call_s, straggler_s)
         self._stray_xid = self._applied = None
         pause_s = self._retry_s
         try:
@@ -138,15 +152,22 @@ class GpuWatch:
                 self._crashes.note(session.suspect())
                 self._stall(f"The NVML process {end}")
                 return self._retry_s
-        self._crashes = Crashes(timeouts)  # a reset or a new driver gives every GPU a new chance
+        self._crashes = CrashRecord(
+            timeouts
+        )  # a reset or a new driver gives every GPU a new chance
         return pause_s
 
-    async def _follow(self, child: Child[Report], session: Session, worker: Worker) -> float:
+    async def _follow(
+        self, child: Child[NvmlReport], session: NvmlSession, worker: Worker
+    ) -> float:
+        """Takes in a child's reports. Returns the wait before the next, or raises ChildGone."""
         while not self._interrupted.is_set():
-            match report := await child.receive(self._timeouts.poll_s / (1 if self.state else 10)):
-                case Unavailable(reason):
+            # While the first snapshot waits on us, the time limits are looked at more often.
+            within_s = self._timeouts.poll_s if self.state else self._timeouts.poll_s / 10
+            match report := await child.receive(within_s):
+                case NvmlUnavailable(reason):
                     return self._failed_start(reason)
-                case Outdated():
+                case GpusChanged():
                     if not self.state:
                         self._stall("NVML's list of GPUs changed as it started")
                     return self._retry_s
@@ -156,8 +177,8 @@ class GpuWatch:
                     session.hear(report)
             if self._overdue(session):
                 self._stall("NVML gives no answer")
-            elif session.roll_called():
-                await self._take_in(session, child, worker)
+            elif session.all_heard():
+                await self._apply(session, child, worker)
             if not session.count and session.age_s > self._timeouts.start_s:
                 self._stall("NVML gives no answer")
                 return self._retry_s
@@ -166,37 +187,44 @@ class GpuWatch:
         return 0
 
     def _failed_start(self, reason: str) -> float:
-        """Returns the time to wait for the next try."""
+        """Notes that NVML did not start, and returns the wait before the next try."""
         if self._failing_since is None:
             self._failing_since = monotonic()
         if monotonic() - self._failing_since < self._timeouts.grace_s:
             self._stall(reason)
             return self._retry_s
-        self.roster.update(Survey(), {}, {})
-        self._say(NvmlState.UNAVAILABLE, f"No GPUs were found: {reason}.")
-        no_trace = self._traces == driver.Traces() and not self.roster.gpus
+        self.inventory.update(GpuSurvey(), {}, {})
+        self._set_state(NvmlState.UNAVAILABLE, f"No GPUs were found: {reason}.")
+        no_trace = self._traces == driver.DriverTraces() and not self.inventory.gpus
         return self._timeouts.idle_retry_s if no_trace else self._retry_s
 
-    def _overdue(self, session: Session) -> bool:
+    def _overdue(self, session: NvmlSession) -> bool:
+        """Whether NVML has been silent for so long that it counts as stalled."""
         if self.state:
             return session.stalled()
         # The first snapshot is waiting. NVML's start has `first_s`, even if that exceeds `call_s`.
         late = not session.readings and session.age_s > self._timeouts.first_s
         return late or (session.count > 0 and session.stalled())
 
-    def _worth_replacing(self, session: Session) -> bool:
-        """Not while any GPU answers: the next child might hang on the sick one, and cost all."""
+    def _worth_replacing(self, session: NvmlSession) -> bool:
+        """Whether a new child might do better than this one.
+
+        Not while any GPU answers, unless the driver has changed: the next child might hang on the
+        sick GPU, and lose them all.
+        """
         if self._driver_changed and session.complete():
             return True
         if session.count and (session.stalled() or session.all_troubled()):
             return monotonic() - session.useful_at > self._retry_s
         session.useful_at = monotonic()
+        # A child that has worked this long has proved itself, which ends the back-off.
         proven_s = self._timeouts.longest_retry_s + 2 * self._timeouts.call_s
         if session.count and session.age_s > proven_s:
             self._retry_s = self._timeouts.retry_s
         return False
 
-    async def _take_in(self, session: Session, child: Child[Report], worker: Worker) -> None:
+    async def _apply(self, session: NvmlSession, child: Child[NvmlReport], worker: Worker) -> None:
+        """Updates the inventory from what the child has reported, once that is complete."""
         readings = [reading for _, reading in sorted(session.readings.items())]
         layout = (
             [(r.index, r.identity, r.links, r.link_errors, r.mig, r.clique) for r in readings],
@@ -207,18 +235,20 @@ class GpuWatch:
             found = await worker.call(lambda: survey(readings, layout[1], PciTree(sysfs)))
             self._surveyed = layout, found
         found = self._surveyed[1]
-        for question in session.questions(found.in_doubt):
-            child.send(question)
+        for request in session.peer_requests(found.in_doubt):
+            child.send(request)
         if not session.complete():
             return
         troubles = session.troubles()
         news = found, readings, troubles, session.event_error, self._stray_xid
         if news != self._applied or self.state is not NvmlState.RUNNING:
             self._applied, self._failing_since = news, None
-            self.roster.update(found, {r.index: r.vitals for r in readings}, troubles)
-            self._say(NvmlState.RUNNING, *self.roster.warnings, *self._event_warnings(session))
+            self.inventory.update(found, {r.index: r.vitals for r in readings}, troubles)
+            self._set_state(
+                NvmlState.RUNNING, *self.inventory.warnings, *self._event_warnings(session)
+            )
 
-    def _event_warnings(self, session: Session) -> list[str]:
+    def _event_warnings(self, session: NvmlSession) -> list[str]:
         deaf: dict[str, list[str]] = {}
         for index, reading in sorted(session.readings.items()):
             if cause := reading.event_error or session.event_error:
@@ -242,19 +272,20 @@ class GpuWatch:
         self._changed()
 
     def _stall(self, cause: str) -> None:
+        """Shows NVML as stalled. If that lasts for `stall_s`, every GPU is doubted."""
         effect = (
-            "the GPUs are shown as they last were" if self.roster.gpus else "no GPU is known yet"
+            "the GPUs are shown as they last were" if self.inventory.gpus else "no GPU is known yet"
         )
-        self._say(NvmlState.STALLED, f"{cause}, so {effect}.")
+        self._set_state(NvmlState.STALLED, f"{cause}, so {effect}.")
         if not self._stall_timer:
             loop = asyncio.get_running_loop()
             self._stall_timer = loop.call_later(self._timeouts.stall_s, self._give_up)
 
     def _give_up(self) -> None:
-        self.roster.doubt_all(f"NVML has been stalled for over {self._timeouts.stall_s:g} s")
+        self.inventory.doubt_all(f"NVML has been stalled for over {self._timeouts.stall_s:g} s")
         self._changed()
 
-    def _say(self, state: NvmlState, *warnings: str) -> None:
+    def _set_state(self, state: NvmlState, *warnings: str) -> None:
         if self._stall_timer and state is not NvmlState.STALLED:
             self._stall_timer.cancel()
             self._stall_timer = None

@@ -11,7 +11,7 @@ _MAX_CPUS = 1 << 16
 
 
 def read_numa_nodes(root: Path) -> list[NumaNode]:
-    """In the order of their IDs. Raises InputError unless all of each can be read."""
+    """Lists the NUMA nodes in order of ID. Raises InputError unless each can be read whole."""
     folder = root / "devices/system/node"
     paths = [path for path in sysfs.entries(folder) if re.fullmatch(r"node[0-9]+", path.name)]
     nodes = [_node(path, len(paths)) for path in paths]
@@ -41,6 +41,7 @@ def _node(path: Path, count: int) -> NumaNode:
 
 
 def cpus_of(path: Path) -> frozenset[int]:
+    """Reads the CPUs of the NUMA node whose sysfs directory this is."""
     names = sysfs.names(path)
     if "cpulist" not in names:  # it is the better source, as an offline CPU keeps its link
         return frozenset(int(name[3:]) for name in names if re.fullmatch(r"cpu[0-9]+", name))

@@ -1,14 +1,16 @@
-"""What NVML says of one GPU. Only the NVML child may import this."""
+"""What NVML says of one GPU and of its MIG instances. Only the NVML child may import this."""
 
 import ctypes
+import math
+import re
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
-from devplugin.hardware.messages import FarEnd, Identity, Link
-from devplugin.model import RecoveryAction, Vitals
+from devplugin.hardware.nvml_messages import FarEnd, GpuIdentity, MigLayout, NvLink
+from devplugin.model import MigInstance, RecoveryAction, Vitals
 from devplugin.model.devices import pci_address
 
 _GPU_IS_SICK = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
@@ -34,11 +36,25 @@ _RECOVERY_ACTIONS = {
     6: RecoveryAction.RESET,  # of the bus; 5 concerns the IMEX domain, not this GPU
     7: RecoveryAction.REBOOT,  # of the whole system
 }
+# A gap in the indexes, or an instance that was destroyed between two calls.
+_GONE = pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT
+_NO_ACCESS = "the container needs both SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
+_PROFILE_IN_NAME = re.compile(r"mig ((?:\d+c\.)?\d+g\.\d+gb(?:[+-][a-z]+(?:\.[a-z]+)*)?)$")
+# By NVML_GPU_INSTANCE_PROFILE_*, as numbers because older bindings lack the later names.
+_SUFFIXES = {
+    **dict.fromkeys((0, 1, 2, 3, 4, 5, 6, 9), ""),
+    **dict.fromkeys((7, 8), "+me"),
+    **dict.fromkeys((10, 11, 12, 17), "+gfx"),
+    **dict.fromkeys((13, 14), "-me"),
+    **dict.fromkeys((15, 16), "+me.all"),
+}
+# The shape of /proc/driver/nvidia-caps/mig-minors, which lists every instance that could exist.
+_FIRST_MINOR, _GPUS, _GPU_INSTANCES, _COMPUTE_INSTANCES = 3, 32, 15, 8
 
 
-def identity(handle: object, gpu_id: str) -> Identity:
+def identity(handle: object, gpu_id: str) -> GpuIdentity:
     memory = _detail(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return Identity(
+    return GpuIdentity(
         uuid=gpu_id,
         pci_address=_address(vital(pynvml.nvmlDeviceGetPciInfo, handle)),
         minor=vital(pynvml.nvmlDeviceGetMinorNumber, handle),
@@ -48,7 +64,7 @@ def identity(handle: object, gpu_id: str) -> Identity:
 
 
 def active_links(handle: object) -> tuple[list[int], set[str]]:
-    """Their numbers, and why the state of any others could not be read."""
+    """Returns the numbers of the active NVLinks, and why any others could not be read."""
     active, errors = [], set()
     for number in range(pynvml.NVML_NVLINK_MAX_LINKS):
         try:
@@ -62,14 +78,14 @@ def active_links(handle: object) -> tuple[list[int], set[str]]:
     return active, errors
 
 
-def link(handle: object, number: int) -> Link:
+def link(handle: object, number: int) -> NvLink:
     kind = _detail(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, number)
     remote = _detail(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, number)
-    return Link(_FAR_ENDS.get(kind, FarEnd.UNKNOWN), _address(remote))
+    return NvLink(_FAR_ENDS.get(kind, FarEnd.UNKNOWN), _address(remote))
 
 
 def reaches(index: int, other: int) -> bool:
-    """Over NVLink."""
+    """Whether one GPU reaches another over NVLink."""
     try:
         a, b = map(pynvml.nvmlDeviceGetHandleByIndex, (index, other))
         status = pynvml.nvmlDeviceGetP2PStatus(a, b, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
@@ -118,7 +134,7 @@ def fabric(handle: object) -> tuple[bool | None, str | None]:
 
 
 def vital(call: Callable[..., Any], *arguments: object) -> Any:
-    """None for what this GPU or driver never tells. Any other error fails the poll."""
+    """Makes a call, or returns None if this GPU or driver never tells. Other errors raise."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
@@ -128,7 +144,7 @@ def vital(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _detail(call: Callable[..., Any], *arguments: object) -> Any:
-    """None after any error that leaves the GPU usable."""
+    """Makes a call, or returns None after any error that leaves the GPU usable."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
@@ -140,3 +156,111 @@ def _detail(call: Callable[..., Any], *arguments: object) -> Any:
 def _address(pci_info: Any) -> str | None:
     address = pci_address(pci_info.busId) if pci_info else None
     return None if address and address.endswith(_HIDDEN_ADDRESS) else address
+
+
+class MigReader:
+    """Reads one GPU's MIG instances at each poll.
+
+    Naming one takes many calls, so names are kept.
+    """
+
+    def __init__(self) -> None:
+        self._profiles: dict[object, str] = {}
+
+    def read(self, gpu: object, minor: int | None) -> MigLayout | None:
+        """Returns None unless the GPU is in MIG mode.
+
+        A mode that is only pending does not count.
+        """
+        mode = vital(pynvml.nvmlDeviceGetMigMode, gpu)
+        if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+            return None
+        known, self._profiles = self._profiles, {}
+        instances, error = [], None
+        for index in range(vital(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0):
+            try:
+                instances.append(self._instance(gpu, minor, index, known))
+            except pynvml.NVMLError_NoPermission:
+                error = _NO_ACCESS
+            except pynvml.NVMLError_NotSupported:
+                error = "NVML does not describe them"
+            except pynvml.NVMLError as failure:
+                if failure.value not in _GONE:
+                    raise
+        if not instances and _access_denied(gpu):
+            error = _NO_ACCESS
+        return MigLayout(tuple(instances), error)
+
+    def _instance(
+        self, gpu: object, minor: int | None, index: int, known: dict[object, str]
+    ) -> MigInstance:
+        handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        gpu_instance = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+        compute_instance = pynvml.nvmlDeviceGetComputeInstanceId(handle)
+        shape = pynvml.nvmlDeviceGetAttributes(handle)
+        key = uuid, gpu_instance, bytes(shape)  # nothing promises a new UUID for a new shape
+        profile = known.get(key) or _profile(gpu, gpu_instance, shape) or _profile_in_name(handle)
+        self._profiles[key] = profile
+        return MigInstance(
+            id=uuid,
+            index=index,
+            profile=profile,
+            capabilities=capabilities(minor, gpu_instance, compute_instance),
+        )
+
+
+def capabilities(minor: int | None, gpu_instance: int, compute_instance: int) -> tuple[str, ...]:
+    """The nodes of a GPU instance and of a compute instance in it; none if the driver has none."""
+    if minor is None or minor >= _GPUS:
+        return ()
+    if gpu_instance >= _GPU_INSTANCES or compute_instance >= _COMPUTE_INSTANCES:
+        return ()
+    first = _FIRST_MINOR + (minor * _GPU_INSTANCES + gpu_instance) * (1 + _COMPUTE_INSTANCES)
+    return tuple(f"nvidia-caps/nvidia-cap{n}" for n in (first, first + 1 + compute_instance))
+
+
+def nominal_gb(instance_mib: int, gpu_bytes: int) -> int:
+    """The size in a profile's name: whole eighths of the GPU's whole GiB; a half rounds up."""
+    eighths = math.ceil(8 * (instance_mib << 20) / gpu_bytes)
+    return (eighths * math.ceil(gpu_bytes / 2**30) + 4) // 8
+
+
+def _profile(gpu: object, gpu_instance: int, shape: Any) -> str | None:
+    """Names an instance's profile as NVIDIA's plugin does. None if we lack the privileges."""
+    memory = vital(pynvml.nvmlDeviceGetMemoryInfo, gpu)
+    suffix = _suffix(gpu, gpu_instance)
+    if not memory or suffix is None:
+        return None
+    slices, compute_slices = shape.gpuInstanceSliceCount, shape.computeInstanceSliceCount
+    part = "" if compute_slices == slices else f"{compute_slices}c."
+    return f"{part}{slices}g.{nominal_gb(shape.memorySizeMB, memory.total)}gb{suffix}"
+
+
+def _suffix(gpu: object, gpu_instance: int) -> str | None:
+    handle = vital(pynvml.nvmlDeviceGetGpuInstanceById, gpu, gpu_instance)
+    if handle and (info := vital(pynvml.nvmlGpuInstanceGetInfo, handle)):
+        for kind, suffix in _SUFFIXES.items():  # a profile's ID is not its kind, and varies by GPU
+            profile = vital(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, kind, 1)
+            if profile and profile.id == info.profileId:
+                return suffix
+    return None
+
+
+def _profile_in_name(handle: object) -> str:
+    """Takes the profile from the instance's name: `NVIDIA H100 80GB HBM3 MIG 1g.10gb+me`."""
+    if found := _PROFILE_IN_NAME.search(pynvml.nvmlDeviceGetName(handle).lower()):
+        return found[1]
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+def _access_denied(gpu: object) -> bool:
+    """Whether the GPU has instances that we may not open.
+
+    They look like gaps in the indexes, but then NVML refuses to tell the GPU's memory too.
+    """
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(gpu)
+    except pynvml.NVMLError as error:
+        return bool(error.value == pynvml.NVML_ERROR_NO_PERMISSION)
+    return False

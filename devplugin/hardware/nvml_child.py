@@ -1,6 +1,6 @@
 """The only process that calls NVML. Each GPU has one thread, so a hang stops that GPU alone.
 
-In one such process an index always means the same GPU. When that ends, it reports `Outdated`.
+In one such process an index always means the same GPU. When that ends, it reports `GpusChanged`.
 """
 
 import ctypes
@@ -15,29 +15,31 @@ import msgspec
 import pynvml
 
 from devplugin.hardware import driver, nvml_calls
-from devplugin.hardware.messages import (
+from devplugin.hardware.nvml_calls import MigReader
+from devplugin.hardware.nvml_messages import (
     EventsFail,
     FindPeers,
+    FirstPoll,
     GpuCount,
     GpuFailure,
+    GpuIdentity,
     GpuReading,
-    Identity,
-    Link,
-    Outdated,
-    Peers,
-    Plan,
-    Turn,
-    Unavailable,
+    GpusChanged,
+    NvLink,
+    NvLinkPeers,
+    NvmlUnavailable,
+    PollPlan,
     XidEvent,
 )
-from devplugin.hardware.nvml_mig import MigReader
 from devplugin.system.parent import Parent, json_codec
 
 _WANTED_EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
 _EVENT_WAIT_MS = 1000
 
 
-class Events:
+class _EventListener:
+    """The thread that waits for Xids and ECC errors, and has their GPU polled at once."""
+
     def __init__(self, parent: Parent, poll_s: float) -> None:
         self._parent, self._poll_s = parent, poll_s
         self._set: object = None
@@ -67,26 +69,29 @@ class Events:
             except pynvml.NVMLError as error:
                 trouble = str(error)
             if trouble != said:
-                self._parent.send(EventsFail(said := trouble))
+                said = trouble
+                self._parent.send(EventsFail(trouble))
             if trouble:
                 time.sleep(self._poll_s)  # a wait that fails does so at once
 
     def _pass_on(self, event: Any) -> None:
-        gpu = self._gpus.get(_pointer(event.device))  # the parent, if it names a MIG instance
+        gpu = self._gpus.get(_pointer(event.device))  # the whole GPU, even for a MIG instance
         if event.eventType & pynvml.nvmlEventTypeXidCriticalError:
             self._parent.send(XidEvent(gpu[0] if gpu else None, event.eventData))
         for _, poll_now in [gpu] if gpu else list(self._gpus.values()):
             poll_now.set()
 
 
-class Poller:
-    def __init__(self, index: int, events: Events) -> None:
+class _Poller:
+    """The thread that reads one GPU, again and again."""
+
+    def __init__(self, index: int, events: _EventListener) -> None:
         self._index, self._events = index, events
         self.answered = threading.Event()
         self._poll_now = threading.Event()
-        self._identity: Identity | None = None
+        self._identity: GpuIdentity | None = None
         self._registered = False
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, NvLink] = {}
         self._mig = MigReader()
         self._in_mig_mode = False
 
@@ -103,19 +108,19 @@ class Poller:
             time.sleep(poll_s / 10)  # even in a storm of events
             self._poll_now.wait(poll_s * 0.9)
 
-    def _poll(self) -> GpuReading | Outdated:
+    def _poll(self) -> GpuReading | GpusChanged:
         handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         self._identity = self._identity or nvml_calls.identity(handle, uuid)
         if uuid != self._identity.uuid:
-            return Outdated()
+            return GpusChanged()
         event_error = self._register(handle, uuid)
         active, link_errors = nvml_calls.active_links(handle)
         fabric_ready, clique = nvml_calls.fabric(handle)
         # After the links, so that those that a change of mode took down are never seen as faults.
         if mig := self._mig.read(handle, self._identity.minor):
             active, link_errors, fabric_ready = [], set(), None
-        elif self._in_mig_mode:  # in which its memory may have been kept from us
+        elif self._in_mig_mode:  # which it has just left, and in which NVML may hide its memory
             self._identity = nvml_calls.identity(handle, uuid)
         self._in_mig_mode = mig is not None
         if active != list(self._links):
@@ -141,7 +146,8 @@ class Poller:
         return None
 
 
-def _watch(parent: Parent, driver_root: Path, plan: Plan) -> None:
+def _watch(parent: Parent, driver_root: Path, plan: PollPlan) -> None:
+    """Starts NVML and the pollers, and then reports the number of GPUs until that changes."""
     try:
         if library := driver.find_library(driver_root):
             ctypes.CDLL(str(library.absolute()))  # pynvml loads by name, and so gets this one
@@ -149,31 +155,33 @@ def _watch(parent: Parent, driver_root: Path, plan: Plan) -> None:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError_LibraryNotFound:
         where = f"under the driver root {driver_root} nor on the library path"
-        return parent.send(Unavailable(f"{driver.LIBRARY} is neither {where}; check --driver-root"))
+        return parent.send(
+            NvmlUnavailable(f"{driver.LIBRARY} is neither {where}; check --driver-root")
+        )
     except (pynvml.NVMLError, OSError) as error:
-        return parent.send(Unavailable(f"NVML did not start ({error})"))
+        return parent.send(NvmlUnavailable(f"NVML did not start ({error})"))
     if not count:
-        return parent.send(Unavailable("NVML lists none"))
+        return parent.send(NvmlUnavailable("NVML lists none"))
 
     parent.send(GpuCount(count))
     _start_pollers(parent, count, plan)
     while _still_counts(count):
         parent.send(GpuCount(count))
         time.sleep(plan.poll_s)
-    return parent.send(Outdated())
+    return parent.send(GpusChanged())
 
 
-def _start_pollers(parent: Parent, count: int, plan: Plan) -> None:
-    events = Events(parent, plan.poll_s)
+def _start_pollers(parent: Parent, count: int, plan: PollPlan) -> None:
+    events = _EventListener(parent, plan.poll_s)
     for index in range(count):
-        poller = Poller(index, events)
+        poller = _Poller(index, events)
         if index in plan.skip_s:
             parent.send(GpuFailure(index, "calls on it crash NVML"))
             _in_thread(poller.run, parent, plan.poll_s, plan.skip_s[index])
-        elif plan.turn_s:
-            parent.send(Turn(index))
+        elif plan.one_by_one_s:
+            parent.send(FirstPoll(index))
             _in_thread(poller.run, parent, plan.poll_s)
-            poller.answered.wait(plan.turn_s)
+            poller.answered.wait(plan.one_by_one_s)
         else:
             _in_thread(poller.run, parent, plan.poll_s)
 
@@ -186,9 +194,12 @@ def _still_counts(count: int) -> bool:
 
 
 def _find_peers(parent: Parent, request: FindPeers) -> None:
-    """Touches two GPUs, so it is kept off their own threads, where a sick peer would hang it."""
+    """Answers a request for a GPU's NVLink peers.
+
+    It touches two GPUs, so it is kept off their own threads, where a sick peer would hang it.
+    """
     peers = (other for other in request.among if nvml_calls.reaches(request.index, other))
-    parent.send(Peers(request.index, frozenset(peers)))
+    parent.send(NvLinkPeers(request.index, frozenset(peers)))
 
 
 def _pointer(handle: Any) -> int | None:
@@ -202,7 +213,7 @@ def _in_thread(job: Callable[..., None], *arguments: object) -> None:
 if __name__ == "__main__":
     parent = Parent(json_codec(FindPeers))
     root, plan = parent.arguments
-    _in_thread(_watch, parent, Path(root), msgspec.json.decode(plan, type=Plan))
+    _in_thread(_watch, parent, Path(root), msgspec.json.decode(plan, type=PollPlan))
     for request in parent.requests():
         _in_thread(_find_peers, parent, request)
     os._exit(0)  # an orderly exit would run the library's destructors under threads that hang

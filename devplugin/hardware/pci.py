@@ -1,11 +1,13 @@
-"""Where a device sits: under which PCI bridges, and by which CPUs."""
+"""PCI functions in sysfs: where each sits, its link, and its Vital Product Data (VPD)."""
 
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from devplugin.hardware.sysfs import attribute, entries, target
+from devplugin.model import DmaFunction
 
 _HOST_BRIDGE = re.compile(r"pci[0-9a-f]{4,}:[0-9a-f]{2}")
 _FUNCTION = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -14,10 +16,18 @@ _EXTENDED_START, _CONFIG_BYTES = 0x100, 0x1000
 _ACS = 0x000D
 _REDIRECTS = 0x04 | 0x08  # requests, completions
 _DIRECT_TRANSLATED = 0x40  # set by operators who keep ACS on, and let ATS bypass it
+MELLANOX = "15b3"
+_DMA_FUNCTION = "2100"
+_MANAGES_NVSWITCHES = b"SMDL=SW_MNG"
+_FUNCTIONS_IN_SLOT = 8
+_MAX_VPD_BYTES = 32 << 10
+_LARGE_RESOURCE, _READ_ONLY_FIELDS = 0x80, 0x90  # tags, from the PCI specification
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Place:
+class PciPlace:
+    """Where a device sits: under which PCI bridges, from the top, and by which CPUs."""
+
     bridges: tuple[str, ...] = ()
     numa_node: int | None = None
     cpus: str | None = None
@@ -25,7 +35,7 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PcieFunction:
-    """Zero is what it does not tell."""
+    """A PCI function's link and access controls. Zero stands for what it does not tell."""
 
     width: int = 0
     max_width: int = 0
@@ -36,7 +46,10 @@ class PcieFunction:
 
 
 class PciTree:
-    """A function is given as its real directory, whose path spells the way down to it."""
+    """Finds PCI functions and their places.
+
+    A function is given as its real directory, whose path spells the way down to it.
+    """
 
     def __init__(self, sysfs: Path) -> None:
         self.sysfs = sysfs
@@ -49,11 +62,11 @@ class PciTree:
         function = self.function(address)
         return attribute(function / "class") if function else ""
 
-    def place(self, function: Path | None) -> Place:
+    def place(self, function: Path | None) -> PciPlace:
         if function is None:
-            return Place()
+            return PciPlace()
         way = function.parent.parts
-        return Place(
+        return PciPlace(
             bridges=tuple(p for p in way if _HOST_BRIDGE.fullmatch(p) or _FUNCTION.fullmatch(p)),
             numa_node=self._cpu_nodes.get(attribute(function / "numa_node")),
             cpus=attribute(function / "local_cpulist") or None,
@@ -73,6 +86,8 @@ def physical_function(function: Path) -> str | None:
 
 
 def read_function(path: Path, with_acs: bool = False) -> PcieFunction:
+    """Reads a function's link and, if asked, whether a bridge's ACS redirects."""
+
     def number(name: str) -> float:  # `16`, `32.0 GT/s PCIe`, `Unknown`
         match = re.match(r"\d+(\.\d+)?", attribute(path / name))
         return float(match[0]) if match else 0
@@ -91,7 +106,10 @@ def read_function(path: Path, with_acs: bool = False) -> PcieFunction:
 
 
 def _acs_redirects(config: Path) -> bool | None:
-    """Reads only the chain of capabilities: some devices misbehave when all registers are read."""
+    """Whether Access Control Services send a bridge's peer traffic through the CPU.
+
+    It reads only the chain of capabilities: some devices misbehave when all registers are read.
+    """
     offset, seen = _EXTENDED_START, set()
     try:
         with config.open("rb", buffering=0) as file:
@@ -126,3 +144,99 @@ def _nearest_cpu_nodes(directory: Path) -> dict[str, int]:
         if len(closest) == 1:
             nearest[str(node)] = closest[0]
     return nearest
+
+
+class VpdCache:
+    """The VPD of Mellanox cards, which tells what the rest of sysfs does not.
+
+    Reading one can take seconds, so each function's is read once while it is plugged in.
+    """
+
+    def __init__(self) -> None:
+        self._contents: dict[str, tuple[int, bytes | None]] = {}
+
+    def read(self, function: Path) -> bytes | None:
+        """Returns a VPD: empty if there is none, as with VFs, and None if it cannot be read."""
+        try:
+            inode = function.stat().st_ino
+        except OSError:
+            return b""
+        if function.name not in self._contents or self._contents[function.name][0] != inode:
+            self._contents[function.name] = inode, _read_vpd(function / "vpd")
+        return self._contents[function.name][1]
+
+    def manages_nvswitches(self, function: Path) -> bool | None:
+        """Whether a function manages NVSwitches, or None if that cannot be told.
+
+        The mark may be on only some functions of the slot.
+        """
+        slot = function.name.rpartition(".")[0]
+        contents = [self.read(function.with_name(f"{slot}.{n}")) for n in range(_FUNCTIONS_IN_SLOT)]
+        if any(vpd and _MANAGES_NVSWITCHES in vpd for vpd in contents):
+            return True
+        return None if None in contents else False
+
+    def card_id(self, function: Path) -> bytes | None:
+        """The field `V3`, which is equal for a NIC and its DMA function."""
+        return dict(_vpd_fields(self.read(function) or b"")).get(b"V3") or None
+
+
+def dma_functions(
+    tree: PciTree, vpd: VpdCache, pfs: set[str], warnings: list[str]
+) -> dict[str, DmaFunction]:
+    """The Data Direct DMA function of each of these PFs that has one, by the PF's address."""
+    on_bus = [
+        function
+        for link in (entries(tree.sysfs / "bus/pci/devices") if pfs else ())
+        if attribute(link / "device") == f"0x{_DMA_FUNCTION}"
+        and attribute(link / "vendor") == f"0x{MELLANOX}"
+        and (function := target(link))
+    ]
+    if not on_bus:
+        return {}
+    of_dma = {function: vpd.card_id(function) for function in on_bus}
+    of_pf = {pf: vpd.card_id(function) for pf in pfs if (function := tree.function(pf))}
+
+    unreadable = [function.name for function, card in of_dma.items() if not card]
+    if not set(of_dma.values()) <= {*filter(None, of_pf.values())}:  # its NIC may be among these
+        unreadable += [pf for pf, card in of_pf.items() if not card]
+    if unreadable:
+        warnings.append(
+            f"The VPD of {', '.join(sorted(unreadable))} cannot be read, or has no V3 field, so "
+            "Data Direct NICs may be paired with the wrong GPUs; start again, as root."
+        )
+
+    by_card = {card: function for function, card in of_dma.items() if card}
+    return {pf: _placed(by_card[card], tree) for pf, card in of_pf.items() if card in by_card}
+
+
+def _placed(function: Path, tree: PciTree) -> DmaFunction:
+    place = tree.place(function)
+    return DmaFunction(
+        pci_address=function.name, pci_bridges=place.bridges, numa_node=place.numa_node
+    )
+
+
+def _read_vpd(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            return file.read(_MAX_VPD_BYTES)
+    except FileNotFoundError:
+        return b""
+    except OSError:
+        return None
+
+
+def _vpd_fields(vpd: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The read-only fields, as keyword and value. A field that is cut short is left out.
+
+    A VPD is a row of resources, each a tag, two bytes of length and a body. The read-only one's
+    body is a row of fields, each two letters, one byte of length and a value.
+    """
+    while len(vpd) >= 3 and vpd[0] & _LARGE_RESOURCE:
+        end = 3 + int.from_bytes(vpd[1:3], "little")
+        tag, body, vpd = vpd[0], vpd[3:end], vpd[end:]
+        while tag == _READ_ONLY_FIELDS and len(body) >= 3 and len(body) >= 3 + body[2]:
+            end = 3 + body[2]
+            yield body[:2], body[3:end]
+            body = body[end:]

@@ -11,10 +11,16 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv6Address
 from pathlib import Path
 
-from devplugin.hardware.pci import PciTree, function_of, physical_function
+from devplugin.hardware.pci import (
+    MELLANOX,
+    PciTree,
+    VpdCache,
+    dma_functions,
+    function_of,
+    physical_function,
+)
 from devplugin.hardware.settings import Roots
 from devplugin.hardware.sysfs import attribute, entries, names, target
-from devplugin.hardware.vpd import MELLANOX, VpdCache, dma_functions
 from devplugin.model import LinkLayer, Nic, Port
 
 _MAX_NETDEV_DEPTH = 8
@@ -24,6 +30,8 @@ _REPRESENTOR = re.compile(r"(c\d+)?pf\d+((vf|sf)\d+)?")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class _Found:
+    """An RDMA device, before it is known whether it counts as a NIC."""
+
     nic: Nic
     """Still without an address, which depends on the function's other devices."""
     function: Path | None
@@ -75,9 +83,10 @@ def scan(
 
 
 def without_representors(nic: Nic) -> Nic:
-    """In switchdev mode mlx5 adds a port for each possible VF. Only the first, the uplink, counts.
+    """Keeps only the first port, the uplink, of a NIC in switchdev mode.
 
-    A function has at most two physical Ethernet ports.
+    In that mode mlx5 adds a port for each possible VF. Otherwise a function has at most two
+    Ethernet ports.
     """
     ethernet = nic.link_layers == {LinkLayer.ETHERNET}
     switchdev = nic.driver == "mlx5_core" and ethernet and len(nic.ports) > 2
@@ -85,6 +94,7 @@ def without_representors(nic: Nic) -> Nic:
 
 
 def with_fresh_ports(nic: Nic, sysfs: Path) -> Nic:
+    """Reads a NIC's ports again, which is far cheaper than a scan."""
     directory = f"{sysfs}/class/infiniband/{nic.name}/ports"
     return replace(nic, ports=tuple(_port(directory, port.number) for port in nic.ports))
 
@@ -107,7 +117,10 @@ def is_iwarp(device: Path) -> bool:
 
 
 def hidden(nic: Nic, roots: Roots) -> Nic | None:
-    """An unlisted NIC with its present nodes, if its function is still bound to its driver."""
+    """Returns an unlisted NIC with its present device nodes, if it has only moved into a pod.
+
+    Its function is then still bound to its driver.
+    """
     if not nic.pci_address:
         return None
     function = roots.sysfs / "bus/pci/devices" / nic.pci_address
@@ -133,7 +146,7 @@ def _with_nodes(nic: Nic, nodes: list[str], dev: Path) -> Nic:
 
 
 def _device_nodes(sysfs: Path) -> dict[str, list[str]]:
-    """By RDMA device. The digit in `uverbs3` says nothing about the one in `mlx5_3`."""
+    """Lists each RDMA device's nodes. The digit in `uverbs3` says nothing of that in `mlx5_3`."""
     nodes: dict[str, list[str]] = {}
     for kind in "infiniband_verbs", "infiniband_mad":
         for path in entries(sysfs / "class" / kind):
@@ -200,7 +213,7 @@ def _port(ports: Path | str, number: int) -> Port:
 
 
 def _netdevs(path: Path, ports: list[Path], sysfs: Path) -> tuple[str, ...]:
-    """The function's own, and those of its default GIDs, which is where a bond shows."""
+    """Lists the function's netdevs, and those of its default GIDs, where a bond shows."""
     netdevs = [netdev.name for netdev in entries(path / "device/net")]
     netdevs += (attribute(port / "gid_attrs/ndevs/0") for port in ports)
     return tuple(

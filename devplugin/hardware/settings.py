@@ -15,10 +15,12 @@ class Roots:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class HardwareTimeouts:
+    """The periods and time limits of discovery, in seconds."""
+
     poll_s: float = 1
     """Between two polls of a GPU. Keep it well under half of `call_s`."""
     scan_s: float = 0.5
-    """Between two looks at sysfs."""
+    """Between two scans of sysfs."""
     settle_s: float = 0.02
     """For the rest of a burst of changes."""
     first_s: float = 2

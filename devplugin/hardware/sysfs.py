@@ -8,7 +8,10 @@ _PAGE = 4096  # the most that an attribute holds
 
 
 def attribute(path: Path | str) -> str:
-    """Empty if it cannot be read. Plain system calls: `read_text` costs several times as much."""
+    """Reads an attribute, or returns "" if it cannot be read.
+
+    It makes plain system calls: `read_text` costs several times as much.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -32,7 +35,7 @@ def names(directory: Path | str) -> set[str]:
 
 
 def entries(directory: Path) -> list[Path]:
-    """In natural order: `mlx5_2` before `mlx5_10`."""
+    """Lists a directory in natural order: `mlx5_2` before `mlx5_10`."""
     try:
         found = list(directory.iterdir())
     except OSError:
@@ -41,6 +44,7 @@ def entries(directory: Path) -> list[Path]:
 
 
 def target(link: Path) -> Path | None:
+    """Resolves a link, or returns None if it leads nowhere."""
     try:
         return Path(os.path.realpath(link, strict=True))
     except OSError:

@@ -50,7 +50,7 @@ VerbsAnswer = VerbsDevices | NoVerbs
 
 
 def usable(dev: Path) -> bool:
-    """libibverbs looks in /dev alone, so it cannot speak for another root."""
+    """Whether pyverbs is there and can speak for this device root: libibverbs knows only /dev."""
     return dev == Path("/dev") and importlib.util.find_spec("pyverbs") is not None
 
 

@@ -1,7 +1,4 @@
-"""Runs pipelines with third-party stages in a child that can be killed.
-
-A thread will not do: one that holds the GIL stalls the loop, and cannot be stopped.
-"""
+"""Runs strategies that have third-party stages in a child process, which can be killed."""
 
 import asyncio
 import contextlib
@@ -32,7 +29,7 @@ _SKIPPED = Fallback(Cause.STRATEGY_OVERRAN, "skipped since it timed out")
 
 
 class _Worker:
-    """One child, which starts at once. Each message is a pickle, after its length in four bytes."""
+    """One child with one config. It starts at once, and is killed at its first failure."""
 
     def __init__(self, config: Config, start_seconds: float) -> None:
         self.config = config
@@ -52,6 +49,7 @@ class _Worker:
     async def decide(
         self, request: ContainerRequest, resources: Resources, seconds: float
     ) -> Decision | Fallback:
+        """Returns the child's decision, or why it gave none within `seconds`."""
         try:
             async with asyncio.timeout(seconds), self._in_use:
                 await self._started.wait()
@@ -90,6 +88,7 @@ class _Worker:
         return decision
 
     async def _live(self, start_seconds: float) -> None:
+        """Starts the child and gives it the config; once it ends or this is cancelled, reaps it."""
         child = Child[object]("devplugin.node.sandbox_child", codec=PICKLE)
         try:
             await child.start()
@@ -146,10 +145,13 @@ class Sandbox:
         strategies: Strategies,
         seconds: float | None = None,
     ) -> Decision:
-        """Built-in stages run here, and so does `topology` when the child gives no answer."""
+        """Decides a request: here if its stages are all built in, and otherwise in the child.
+
+        If the child gives no answer, the `topology` strategy decides here instead.
+        """
         if not (names := third_party_strategies(request, resources, strategies)):
             return decide(request, resources, strategies)
-        worker = self._sound_worker()
+        worker = self._usable_worker()
         breaker = self._breakers.setdefault(
             names, Breaker(f"The strategy {' with '.join(sorted(names))}", _LONGEST_PAUSE_SECONDS)
         )
@@ -162,12 +164,13 @@ class Sandbox:
         if isinstance(outcome, Decision):
             return outcome
         if worker is self._worker:  # unless the config has changed meanwhile
-            self._sound_worker()  # now, or the next call would spend its second on the start
+            self._usable_worker()  # now, or the next call would spend its second on the start
             if _is_late(outcome):
                 breaker.trip(partial(self._answers_in_time, worker.config, request, resources))
         return decide(request, resources, strategies, instead=outcome)
 
-    def _sound_worker(self) -> _Worker:
+    def _usable_worker(self) -> _Worker:
+        """Returns the worker, after replacing it if it has been killed."""
         assert self._worker  # `load` has seen the third-party stages
         if self._worker.is_spoiled:
             self._worker = _Worker(self._worker.config, self._start_seconds)

@@ -15,7 +15,7 @@ import pytest
 
 from devplugin.config import Config
 from devplugin.hardware import verbs
-from devplugin.tools.doctor import Options, examine
+from devplugin.tools.doctor import DoctorOptions, examine
 
 
 def ip(*words):
@@ -30,7 +30,7 @@ def until_port_is(nic, state):
 
 
 def doctor():
-    options = Options(kubelet_dir=Path("/run/no-kubelet"), state_dir=Path("/run/no-state"))
+    options = DoctorOptions(kubelet_dir=Path("/run/no-kubelet"), state_dir=Path("/run/no-state"))
     with pytest.MonkeyPatch.context() as patch:
         # Neither child has a part in these checks: there is no GPU, and they read sysfs.
         patch.setattr(verbs, "usable", lambda _: False)

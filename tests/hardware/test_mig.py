@@ -3,7 +3,7 @@
 import pytest
 
 from devplugin.config import Health
-from devplugin.hardware.nvml_mig import capabilities, nominal_gb
+from devplugin.hardware.nvml_calls import capabilities, nominal_gb
 from devplugin.health import Tracker
 from devplugin.topology.builtin import MACHINES
 from tests.support import node as standin

@@ -4,9 +4,8 @@ from dataclasses import replace
 import pytest
 
 from devplugin.hardware import rdma, verbs
-from devplugin.hardware.pci import PciTree
+from devplugin.hardware.pci import PciTree, VpdCache
 from devplugin.hardware.verbs import VerbsDevices
-from devplugin.hardware.vpd import VpdCache
 from devplugin.model import DmaFunction, LinkLayer, Machine, Nic, Port
 from tests.support.node import StandInNode, link, vpd, write
 

@@ -26,7 +26,7 @@ from google.protobuf.json_format import MessageToDict
 from devplugin.cli import main
 from devplugin.model import ContainerSpec, Role
 from devplugin.strategy import Gpu, LinkLayer, Machine, MigInstance, Nic, Port
-from devplugin.tools.probe.messages import Answer, Request
+from devplugin.tools.probe.meter import MeterAnswer, MeterRequest
 from devplugin.tools.simulator import ApiServer, Kubelet
 from tests.support.cluster import cluster, node_manifest, pod_manifest
 from tests.support.cuda import StandInCuda
@@ -113,7 +113,7 @@ def pod_spec(name, wants, in_init=False, **fields):
 
 def through_the_probes_codec(line):
     """A message between the probe and its child, read and written again."""
-    kind = Request if "type" in json.loads(line) else Answer
+    kind = MeterRequest if "type" in json.loads(line) else MeterAnswer
     return msgspec.json.encode(msgspec.json.decode(line, type=kind))
 
 

@@ -7,26 +7,25 @@ from rich.console import Console
 from rich.text import Text
 
 from devplugin.cli.render import counted, hanging
-from devplugin.tools.doctor.findings import Finding, Status
-from devplugin.tools.doctor.report import PortReport, Report
+from devplugin.tools.doctor.report import CheckFinding, CheckStatus, DoctorReport, PortReport
 
 _MARKS = {
-    Status.PASS: ("ok", "green"),
-    Status.SKIPPED: ("skip", "dim"),
-    Status.WARN: ("WARN", "yellow"),
-    Status.FAIL: ("FAIL", "bold red"),
+    CheckStatus.PASS: ("ok", "green"),
+    CheckStatus.SKIPPED: ("skip", "dim"),
+    CheckStatus.WARN: ("WARN", "yellow"),
+    CheckStatus.FAIL: ("FAIL", "bold red"),
 }
 _LAYERS = {"infiniband": "InfiniBand", "ethernet": "Ethernet", None: "unknown link layer"}
 _INDENT = " " * 6
 
 
-def show(report: Report, verbose: bool) -> None:
+def show(report: DoctorReport, verbose: bool) -> None:
     console = Console(highlight=False)
     for line in _lines(report, verbose, console.width if console.is_terminal else 100):
         console.print(line, soft_wrap=True)
 
 
-def _lines(report: Report, verbose: bool, width: int) -> Iterator[Text]:
+def _lines(report: DoctorReport, verbose: bool, width: int) -> Iterator[Text]:
     gpus = ", ".join(f"{count} x {product}" for product, count in Counter(report.gpus).items())
     yield from hanging("GPUs  ", gpus or "none found", width)
     for number, line in enumerate(_ports(report.ports) or ["none found"]):
@@ -36,16 +35,16 @@ def _lines(report: Report, verbose: bool, width: int) -> Iterator[Text]:
     found = [(result.id, finding) for result in report.checks for finding in result.findings]
     skipped: dict[str, list[str]] = {}
     for check, finding in found:
-        if finding.status is Status.SKIPPED and (finding.applies or verbose):
+        if finding.status is CheckStatus.SKIPPED and (finding.applies or verbose):
             skipped.setdefault(finding.seen, []).append(check)
-        elif finding.status is Status.PASS and verbose:
+        elif finding.status is CheckStatus.PASS and verbose:
             yield from _entry(check, finding, width)
-        elif finding.status is Status.PASS and finding.cure:
+        elif finding.status is CheckStatus.PASS and finding.cure:
             yield from hanging("tip   ", finding.cure, width)
     for reason, checks in skipped.items():
         names = ", ".join(checks) if verbose or len(checks) < 3 else counted(len(checks), "check")
-        yield from _entry(names, Finding(Status.SKIPPED, reason), width)
-    for status in Status.WARN, Status.FAIL:
+        yield from _entry(names, CheckFinding(CheckStatus.SKIPPED, reason), width)
+    for status in CheckStatus.WARN, CheckStatus.FAIL:
         for check, finding in found:
             if finding.status is status:
                 yield from _entry(check, finding, width)
@@ -69,7 +68,7 @@ def _ports(ports: list[PortReport]) -> list[str]:
     return [f"{state}: {' '.join(names)}" for state, names in alike.items()]
 
 
-def _entry(check: str, finding: Finding, width: int) -> Iterator[Text]:
+def _entry(check: str, finding: CheckFinding, width: int) -> Iterator[Text]:
     mark, style = _MARKS[finding.status]
     subjects = f" ({', '.join(finding.subjects)})" if finding.subjects else ""
     first, *rest = hanging(mark.ljust(len(_INDENT)), f"{check}{subjects}: {finding.seen}", width)

@@ -9,14 +9,14 @@ from rich.text import Text
 from devplugin.cli.probe_figures import figures, gbps
 from devplugin.cli.render import hanging
 from devplugin.model.errors import printable
-from devplugin.tools.probe.results import Report, Result, Status, Test
+from devplugin.tools.probe.results import ProbeReport, ProbeResult, ProbeStatus, Test
 
-_STYLES = {Status.PASS: "green", Status.FAIL: "bold red", Status.SKIPPED: "yellow"}
+_STYLES = {ProbeStatus.PASS: "green", ProbeStatus.FAIL: "bold red", ProbeStatus.SKIPPED: "yellow"}
 _MAX_NAMED = 8
-_Cells = dict[tuple[str, str], Result]
+_Cells = dict[tuple[str, str], ProbeResult]
 
 
-def show(report: Report) -> None:
+def show(report: ProbeReport) -> None:
     console = Console()
     blocks = [
         Text("\n").join([Text(printable(title), "bold"), *lines] if title else lines)
@@ -26,7 +26,7 @@ def show(report: Report) -> None:
     console.print(Text("\n\n").join(blocks), soft_wrap=True)
 
 
-def _sections(report: Report, width: int) -> Iterator[tuple[str, Iterator[Text]]]:
+def _sections(report: ProbeReport, width: int) -> Iterator[tuple[str, Iterator[Text]]]:
     of = {test: [each for each in report.results if each.test is test] for test in Test}
     yield "RDMA writes in loopback", _list(of[Test.LOOPBACK])
     copies = {(e.subject[0], e.subject[1]): e for e in of[Test.NVLINK] if len(e.subject) == 2}
@@ -41,13 +41,13 @@ def _sections(report: Report, width: int) -> Iterator[tuple[str, Iterator[Text]]
     yield "TCP, from row to column", _grid(report.hosts, numbers, tcp)
     for rail in filter(None, between):
         yield f"RDMA writes on {rail[0]} in Gb/s", _grid(report.hosts, numbers, between[rail])
-    yield "Failed", _reasons(report.results, Status.FAIL, width)
-    yield "Skipped", _reasons(report.results, Status.SKIPPED, width)
+    yield "Failed", _reasons(report.results, ProbeStatus.FAIL, width)
+    yield "Skipped", _reasons(report.results, ProbeStatus.SKIPPED, width)
     yield "Notes", (line for note in report.notes for line in hanging("  - ", note, width))
     yield "", iter([_summary(report)])
 
 
-def _list(results: Sequence[Result]) -> Iterator[Text]:
+def _list(results: Sequence[ProbeResult]) -> Iterator[Text]:
     width = max((len(printable(each.title)) for each in results), default=0)
     for each in results:
         rest = f"  {printable(each.title):{width}}  {printable(figures(each))}".rstrip()
@@ -71,13 +71,15 @@ def _grid(names: Sequence[str], heads: Sequence[str], cells: _Cells) -> Iterator
         yield line
 
 
-def _cell(result: Result) -> str:
+def _cell(result: ProbeResult) -> str:
     if result.gbps is not None:
-        return "!" * (result.status is Status.FAIL) + gbps(result.gbps)
-    return {Status.PASS: "ok", Status.FAIL: "FAIL", Status.SKIPPED: "skip"}[result.status]
+        return "!" * (result.status is ProbeStatus.FAIL) + gbps(result.gbps)
+    return {ProbeStatus.PASS: "ok", ProbeStatus.FAIL: "FAIL", ProbeStatus.SKIPPED: "skip"}[
+        result.status
+    ]
 
 
-def _reasons(results: Sequence[Result], status: Status, width: int) -> Iterator[Text]:
+def _reasons(results: Sequence[ProbeResult], status: ProbeStatus, width: int) -> Iterator[Text]:
     alike: dict[tuple[Test, str, str], list[str]] = {}
     for each in results:
         if each.status is status:
@@ -89,13 +91,13 @@ def _reasons(results: Sequence[Result], status: Status, width: int) -> Iterator[
         yield from hanging("    ", cure, width)
 
 
-def _summary(report: Report) -> Text:
+def _summary(report: ProbeReport) -> Text:
     count = Counter(each.status for each in report.results)
     said = (
         f"{count[Status.PASS]} passed, {count[Status.FAIL]} failed, {count[Status.SKIPPED]} skipped"
     )
-    if not count[Status.PASS] and not count[Status.FAIL]:
+    if not count[ProbeStatus.PASS] and not count[ProbeStatus.FAIL]:
         said = (
             f"Nothing was measured: {said if count else 'no free NIC or NVLink suits these tests'}"
         )
-    return Text(said, _STYLES[Status.PASS if report.passed else Status.FAIL])
+    return Text(said, _STYLES[ProbeStatus.PASS if report.passed else ProbeStatus.FAIL])

@@ -1,7 +1,10 @@
-"""Says what is wrong with a node and what to do. `sources` gather facts; `checks` judge them."""
+"""Says what is wrong with a node, and what to do about it.
 
-from devplugin.tools.doctor.examination import examine
-from devplugin.tools.doctor.gathering import Options
-from devplugin.tools.doctor.report import Report
+`examination` gathers the `facts` from `host` and `kubernetes`; the pure `checks` turn them into a
+`report`.
+"""
 
-__all__ = ["Options", "Report", "examine"]
+from devplugin.tools.doctor.examination import DoctorOptions, examine
+from devplugin.tools.doctor.report import DoctorReport
+
+__all__ = ["DoctorOptions", "DoctorReport", "examine"]

@@ -10,7 +10,7 @@ from devplugin.hardware.cuda import CudaStart
 from devplugin.hardware.pci import PcieFunction
 from devplugin.model import Distance, Gpu, Machine, Nic, NvmlState, Snapshot
 from devplugin.resources import Resources
-from devplugin.tools.doctor.findings import Skip
+from devplugin.tools.doctor.report import Skip
 
 T = TypeVar("T")
 NICS_HANG = "hangs, so the NICs"
@@ -18,24 +18,27 @@ NICS_HANG = "hangs, so the NICs"
 
 
 @dataclass(frozen=True, slots=True)
-class Unknown:
-    """In the place of a fact."""
+class UnknownFact:
+    """Stands in for a fact that could not be gathered."""
 
     reason: str
 
 
-DESCRIBED = Unknown("the machine is only described")
-NO_KUBELET = Unknown("no kubelet")
+DESCRIBED = UnknownFact("the machine is only described")
+NO_KUBELET = UnknownFact("no kubelet")
 
 
-def need(fact: T | Unknown) -> T:
-    if isinstance(fact, Unknown):
+def need(fact: T | UnknownFact) -> T:
+    """Returns the fact, or skips the calling check if it is unknown."""
+    if isinstance(fact, UnknownFact):
         raise Skip(fact.reason)
     return fact
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PortDetail:
+    """What sysfs says of an RDMA port, beyond what discovery reads."""
+
     counters: Mapping[str, int] = field(default_factory=dict)
     roce_v2_gids: tuple[IPv6Address, ...] | None = None
     """None unless it is a RoCE port with a GID table."""
@@ -45,6 +48,8 @@ class PortDetail:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Interface:
+    """A network interface of the host."""
+
     name: str
     up: bool = True
     mtu: int = 0
@@ -55,6 +60,8 @@ class Interface:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Addresses:
+    """The host's IP addresses and default routes."""
+
     by_interface: Mapping[str, str]
     """One address of each that has any, in the order in which NCCL tries them."""
     default_routes: frozenset[str] = frozenset()
@@ -62,6 +69,8 @@ class Addresses:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Memlock:
+    """The limit on locked memory, which RDMA needs for all that it registers."""
+
     limit: int | None
     """In bytes; None is unlimited."""
     runtime: str | None = None
@@ -72,6 +81,8 @@ class Memlock:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Kernel:
+    """The kernel's release, its modules, and the devices and nodes that it shows."""
+
     release: str = ""
     in_vm: bool = False
     modules: frozenset[str] = frozenset()
@@ -88,6 +99,8 @@ class Kernel:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PluginFolder:
+    """What the kubelet's device-plugins folder shows."""
+
     kubelet_listens: bool
     served: frozenset[str] = frozenset()
     """The resources for which devplugin has a live socket."""
@@ -98,7 +111,7 @@ class PluginFolder:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Holders:
-    """What the allocation store says."""
+    """Which devices pods hold, by the allocation store and the kubelet's list."""
 
     error: str | None = None
     """Why the kubelet gave no list."""
@@ -109,6 +122,8 @@ class Holders:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CudaTrial:
+    """An attempt to start CUDA."""
+
     tried: tuple[str, ...]
     """The IDs of the GPUs that CUDA was shown."""
     outcome: CudaStart
@@ -116,25 +131,27 @@ class CudaTrial:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
+    """All that was gathered about the node. A check passes what may be unknown through `need`."""
+
     config: Config
     snapshot: Snapshot
     resources: Resources
     in_pod: bool
     nccl_env: Mapping[str, str]
-    kernel: Kernel | Unknown
-    memlock: Memlock | Unknown
-    ports: Mapping[tuple[str, int], PortDetail] | Unknown
+    kernel: Kernel | UnknownFact
+    memlock: Memlock | UnknownFact
+    ports: Mapping[tuple[str, int], PortDetail] | UnknownFact
     """By NIC ID and port number."""
-    pcie: Mapping[str, PcieFunction] | Unknown
+    pcie: Mapping[str, PcieFunction] | UnknownFact
     """By address: the devices, and the bridges above them."""
-    interfaces: Mapping[str, Interface] | Unknown
-    addresses: Addresses | Unknown
+    interfaces: Mapping[str, Interface] | UnknownFact
+    addresses: Addresses | UnknownFact
     """Unknown outside the host's network namespace."""
-    plugin_folder: PluginFolder | Unknown
-    holders: Holders | Unknown
-    permissions: Mapping[tuple[str, str], bool] | Unknown
+    plugin_folder: PluginFolder | UnknownFact
+    holders: Holders | UnknownFact
+    permissions: Mapping[tuple[str, str], bool] | UnknownFact
     """By resource and verb."""
-    cuda: CudaTrial | Unknown
+    cuda: CudaTrial | UnknownFact
 
     @property
     def machine(self) -> Machine:
@@ -142,7 +159,7 @@ class Facts:
 
     @property
     def in_job(self) -> bool:
-        """In a pod other than the plugin's: it has only some of the node's devices."""
+        """Whether we run in a pod other than the plugin's, which has only some of the devices."""
         return self.in_pod and self.holders == NO_KUBELET
 
     @property
@@ -150,7 +167,7 @@ class Facts:
         return any(NICS_HANG in text for text in self.snapshot.warnings)
 
     def nics(self) -> list[Nic]:
-        """The offered ones: no other can fail a node. Skips the check if there are none."""
+        """Lists the advertised NICs, as no other can fail a node. Skips the check if none are."""
         if self.nics_hang:
             raise Skip("reading the NICs hangs")
         if nics := [nic for nic in self.machine.nics if nic.id not in self.resources.left_out]:
@@ -158,7 +175,7 @@ class Facts:
         raise Skip("the config offers no NIC" if self.machine.nics else "no RDMA devices")
 
     def gpus(self) -> tuple[Gpu, ...]:
-        """Skips the check if there are none."""
+        """Lists the GPUs. Skips the check if there are none."""
         if self.machine.gpus:
             return self.machine.gpus
         expected = isinstance(self.kernel, Kernel) and self.kernel.gpu_addresses
@@ -166,9 +183,9 @@ class Facts:
         raise Skip("NVML lists no GPUs" if expected or stalled else "no NVIDIA GPUs")
 
     def near_nics(self, gpu: Gpu) -> list[Nic]:
-        """The offered ones with which NCCL uses GPUDirect RDMA over PCIe."""
+        """Lists the advertised NICs with which NCCL gives this GPU GPUDirect RDMA over PCIe."""
         return [n for n in self.nics() if self.machine.distance(gpu.id, n.id) <= Distance.PXB]
 
     def rails(self) -> set[str]:
-        """The IDs of the offered NICs that are near some GPU."""
+        """Returns the IDs of the advertised NICs that are near some GPU."""
         return {nic.id for gpu in self.machine.gpus for nic in self.near_nics(gpu)}

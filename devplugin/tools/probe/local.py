@@ -9,11 +9,18 @@ from msgspec.structs import replace
 
 from devplugin.model import Distance, Gpu, Machine
 from devplugin.model.devices import CONSUMER, ON_A_BOARD
-from devplugin.tools.probe.messages import Connect, Copy, Open, StartCuda, Verify, Write
-from devplugin.tools.probe.meter import Meter, Stuck
+from devplugin.tools.probe.meter import (
+    Connect,
+    Copy,
+    Meter,
+    Open,
+    RdmaWrite,
+    StartCuda,
+    Stuck,
+    Verify,
+)
 from devplugin.tools.probe.ports import NicPort, pcie_limit
-from devplugin.tools.probe.results import Blocked, Limit, Obstacle, Result, Test
-from devplugin.tools.probe.verdicts import blocked
+from devplugin.tools.probe.results import Blocked, Limit, Obstacle, ProbeResult, Test, blocked
 
 _SLOWEST_NVLINK_GBPS = 112  # one way, over one link of an A40, RTX A6000 or RTX 3090
 _CONSUMER = Obstacle("consumer GPUs have no GPUDirect RDMA", skipped=True)
@@ -21,8 +28,9 @@ _CUT_OFF = Obstacle("NVLink joins the other GPUs, but not this one", "Run `devpl
 _ALONE = Obstacle("NVLink joins it to no other GPU that is measured", skipped=True)
 
 
-async def loopback(meter: Meter, port: NicPort, seconds: float) -> Result:
-    result = Result(test=Test.LOOPBACK, subject=(port.name,), limit=port.limit)
+async def loopback(meter: Meter, port: NicPort, seconds: float) -> ProbeResult:
+    """Measures RDMA writes from a port to itself, in host memory."""
+    result = ProbeResult(test=Test.LOOPBACK, subject=(port.name,), limit=port.limit)
     if port.obstacle:
         return blocked(result, port.obstacle)
     try:
@@ -31,34 +39,40 @@ async def loopback(meter: Meter, port: NicPort, seconds: float) -> Result:
         return blocked(result, error.obstacle)
 
 
-async def _write_to_itself(meter: Meter, end: Open, seconds: float, result: Result) -> Result:
+async def _write_to_itself(
+    meter: Meter, end: Open, seconds: float, result: ProbeResult
+) -> ProbeResult:
     async with meter.ends():
         sender, receiver = await meter.ask(end), await meter.ask(end)
         assert sender.address and receiver.address
         await meter.ask(Connect(0, receiver.address))
         await meter.ask(Connect(1, sender.address))
-        figures = await meter.ask(Write(0, seconds))
+        figures = await meter.ask(RdmaWrite(0, seconds))
         await meter.ask(Verify(1))
     return replace(result, gbps=figures.gbps, latency_us=figures.latency_us, via=sender.via)
 
 
 class GpuTests:
-    """A GPU that cannot start, or that hangs, fails once. It then costs no further time-outs."""
+    """The measurements that involve GPUs.
+
+    A GPU that cannot start, or that hangs, fails once. It then costs no further time-outs.
+    """
 
     def __init__(self, meter: Meter, machine: Machine, gpus: Sequence[Gpu]) -> None:
         self._meter, self._machine = meter, machine
         self._gpus = list(gpus)
         self._stuck: set[str] = set()
 
-    async def start(self, test: Test, barred: Mapping[str, Obstacle]) -> AsyncIterator[Result]:
-        """Gives a result for each GPU that cannot take part."""
-        cuda: Obstacle | None = None
+    async def start(self, test: Test, barred: Mapping[str, Obstacle]) -> AsyncIterator[ProbeResult]:
+        """Starts CUDA on each GPU, and yields a result for each that cannot take part."""
+        no_cuda: Obstacle | None = None
         if any(gpu.id not in barred for gpu in self._gpus):
-            cuda = await self._obstacle(StartCuda())
+            no_cuda = await self._obstacle(StartCuda())
         for gpu in list(self._gpus):
-            if obstacle := barred.get(gpu.id) or cuda or await self._obstacle(StartCuda(gpu.id)):
+            obstacle = barred.get(gpu.id) or no_cuda or await self._obstacle(StartCuda(gpu.id))
+            if obstacle:
                 self._gpus.remove(gpu)
-                yield blocked(Result(test=test, subject=(gpu.name,)), obstacle)
+                yield blocked(ProbeResult(test=test, subject=(gpu.name,)), obstacle)
 
     async def _obstacle(self, request: StartCuda) -> Obstacle | None:
         try:
@@ -67,10 +81,11 @@ class GpuTests:
             return error.obstacle
         return None
 
-    async def nvlink(self) -> AsyncIterator[Result]:
+    async def nvlink(self) -> AsyncIterator[ProbeResult]:
+        """Measures a copy each way between every two GPUs that NVLink joins."""
         for gpu in self._gpus:
             if not any(self._machine.nvlinks(gpu.id, other.id) for other in self._gpus):
-                yield blocked(Result(test=Test.NVLINK, subject=(gpu.name,)), self._alone(gpu))
+                yield blocked(ProbeResult(test=Test.NVLINK, subject=(gpu.name,)), self._alone(gpu))
         measured = [
             (await self._copy(source, target), links)
             for source, target in itertools.permutations(self._gpus, 2)
@@ -78,9 +93,10 @@ class GpuTests:
         ]
         # NVML's generations do not say what a copy reaches, but the other pairs do.
         rates = [result.gbps / links for result, links in measured if result.gbps]
-        each = max(statistics.median_high(rates or [0]), _SLOWEST_NVLINK_GBPS)
+        per_link = max(statistics.median_high(rates or [0]), _SLOWEST_NVLINK_GBPS)
         for result, links in measured:
-            yield replace(result, limit=Limit(links * each, f"{links} NVLinks at {each:.0f} Gb/s"))
+            limit = Limit(links * per_link, f"{links} NVLinks at {per_link:.0f} Gb/s")
+            yield replace(result, limit=limit)
 
     def _alone(self, gpu: Gpu) -> Obstacle:
         pairs = itertools.permutations((each.id for each in self._machine.gpus), 2)
@@ -89,8 +105,8 @@ class GpuTests:
             return _CUT_OFF
         return _ALONE
 
-    async def _copy(self, source: Gpu, target: Gpu) -> Result:
-        result = Result(test=Test.NVLINK, subject=(source.name, target.name))
+    async def _copy(self, source: Gpu, target: Gpu) -> ProbeResult:
+        result = ProbeResult(test=Test.NVLINK, subject=(source.name, target.name))
         try:
             self._refuse_stuck(source, target)
             return replace(result, gbps=(await self._meter.ask(Copy(source.id, target.id))).gbps)
@@ -99,16 +115,19 @@ class GpuTests:
 
     async def gpudirect(
         self, ports: Sequence[NicPort], sysfs: Path, seconds: float
-    ) -> AsyncIterator[Result]:
-        """The NIC reads from the GPU's memory and writes back to it, so both ways count."""
+    ) -> AsyncIterator[ProbeResult]:
+        """Measures RDMA writes in each GPU's memory, with each of its near NICs.
+
+        The NIC reads from the GPU's memory and writes back to it, so both ways count.
+        """
         for gpu in self._gpus:
             if CONSUMER.search(gpu.product or ""):
-                yield blocked(Result(test=Test.GPUDIRECT, subject=(gpu.name,)), _CONSUMER)
+                yield blocked(ProbeResult(test=Test.GPUDIRECT, subject=(gpu.name,)), _CONSUMER)
                 continue
             for port, near in self._partners(gpu, ports):
                 limits = filter(None, [port.limit, pcie_limit(gpu, sysfs)] if near else [])
                 subject = gpu.name, port.name
-                result = Result(
+                result = ProbeResult(
                     test=Test.GPUDIRECT, subject=subject, limit=min(limits, default=None)
                 )
                 try:
@@ -121,7 +140,11 @@ class GpuTests:
                     yield self._failed(result, error, gpu)
 
     def _partners(self, gpu: Gpu, ports: Sequence[NicPort]) -> list[tuple[NicPort, bool]]:
-        """Those under its PCIe switches, or else the nearest one, from which no rate is due."""
+        """Lists the ports to measure a GPU with, and whether each is near.
+
+        They are those under its PCIe switches, or else the nearest one, of which no rate is
+        expected.
+        """
 
         def distance(port: NicPort) -> Distance:
             return self._machine.distance(gpu.id, port.nic.id)
@@ -135,7 +158,7 @@ class GpuTests:
             reason = "an earlier measurement with this GPU hung or crashed"
             raise Blocked(Obstacle(reason, "Mend that first.", skipped=True))
 
-    def _failed(self, result: Result, error: Blocked, *gpus: Gpu) -> Result:
+    def _failed(self, result: ProbeResult, error: Blocked, *gpus: Gpu) -> ProbeResult:
         if isinstance(error, Stuck):
             self._stuck.update(gpu.id for gpu in gpus)
         return blocked(result, error.obstacle)

@@ -6,60 +6,61 @@ part went, so they stay in step through any failure and never wait on a clock.
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from devplugin.tools.probe import roster
-from devplugin.tools.probe.link import Link, Lost, Rail, Ready, Row, Step
-from devplugin.tools.probe.meeting import Meeting, Peers
-from devplugin.tools.probe.messages import Answer, Connect, Request, Verify, Write
-from devplugin.tools.probe.meter import Meter
+from devplugin.tools.probe.link import Lost, MatrixRow, PeerLink, Rail, Ready, TransferStep
+from devplugin.tools.probe.meter import Connect, Meter, MeterAnswer, MeterRequest, RdmaWrite, Verify
 from devplugin.tools.probe.ports import NicPort
-from devplugin.tools.probe.results import Blocked, Obstacle, Result, Test
-from devplugin.tools.probe.roster import Host
-from devplugin.tools.probe.verdicts import blocked
+from devplugin.tools.probe.rendezvous import Host, Peers, Rendezvous, partners
+from devplugin.tools.probe.results import Blocked, Obstacle, ProbeResult, Test, blocked
 
 _PAIRING = "If the hosts name their NICs differently, list each one's in order with --rails."
 _ITS_LOG = "Look at that host's own output."
 
 
 class Matrix:
+    """This host's part in the measurements between all hosts."""
+
     def __init__(
         self,
-        meeting: Meeting,
+        rendezvous: Rendezvous,
         meter: Meter,
         rails: Mapping[str, NicPort],
         seconds: float,
-        record: Callable[[Result], Result],
+        record: Callable[[ProbeResult], ProbeResult],
     ) -> None:
         """`record` takes each of this host's results, and returns it judged."""
-        self._meeting, self._meter, self._rails = meeting, meter, rails
+        self._rendezvous, self._meter, self._rails = rendezvous, meter, rails
         self._seconds, self._record = seconds, record
-        self._own = str(meeting.own)
-        self._row: list[Result] = []
+        self._own = str(rendezvous.own)
+        self._row: list[ProbeResult] = []
 
-    async def run(self, peers: Peers) -> list[Result]:
-        """Returns what the other hosts measured."""
+    async def run(self, peers: Peers) -> list[ProbeResult]:
+        """Measures with each peer, and returns what the other hosts measured."""
         until = asyncio.get_running_loop().time() + peers.deadline_s
         links = {}
-        for host in roster.turns(peers.hosts, self._meeting.own):
+        for host in partners(peers.hosts, self._rendezvous.own):
             if link := await self._visit(host, until):
                 links[host] = link
-        row, hosts = Row(list(self._row)), {str(host) for host in peers.hosts}
-        rows = await asyncio.gather(*(self._swap(h, links[h], row, until) for h in links))
-        return [each for row in rows for each in row if each.target in hosts]
+        row, hosts = MatrixRow(list(self._row)), {str(host) for host in peers.hosts}
+        swaps = (self._swap_rows(host, link, row, until) for host, link in links.items())
+        theirs = itertools.chain(*await asyncio.gather(*swaps))
+        return [result for result in theirs if result.target in hosts]
 
-    async def _visit(self, host: Host, until: float) -> Link | None:
-        there = Result(test=Test.TCP, source=self._own, target=str(host))
+    async def _visit(self, host: Host, until: float) -> PeerLink | None:
+        """Measures with one peer. Returns the link to it, unless that has failed."""
+        there = ProbeResult(test=Test.TCP, source=self._own, target=str(host))
         try:
-            await self._meeting.reached(host)
+            await self._rendezvous.reached(host)
         except Blocked as error:
             self._found(blocked(there, error.obstacle))
             return None
         self._found(there)
         try:
-            link = await self._meeting.link(host)
+            link = await self._rendezvous.link(host)
         except Blocked as error:
             self._record(
                 blocked(replace(there, source=str(host), target=self._own), error.obstacle)
@@ -74,21 +75,25 @@ class Matrix:
             return None
         return link
 
-    async def _swap(self, host: Host, link: Link, row: Row, until: float) -> list[Result]:
+    async def _swap_rows(
+        self, host: Host, link: PeerLink, row: MatrixRow, until: float
+    ) -> list[ProbeResult]:
+        """Sends our results to a peer, and returns those of its own that it sends back."""
         try:
             async with asyncio.timeout_at(until):
                 theirs = await link.swap(row)
         except (Lost, TimeoutError) as error:
-            missing = Result(test=Test.RAIL, source=str(host), target=self._own)
+            missing = ProbeResult(test=Test.RAIL, source=str(host), target=self._own)
             self._record(blocked(missing, _broken_off(error)))
             return []
         between_hosts = (each for each in theirs.results if each.test in (Test.TCP, Test.RAIL))
         return [each for each in between_hosts if each.source == str(host)]
 
-    async def _measure(self, link: Link, peer: str) -> None:
+    async def _measure(self, link: PeerLink, peer: str) -> None:
+        """Measures every rail that either host wants, both ways."""
         ours = {n: Rail(p.link_layer, p.limit, p.obstacle) for n, p in self._rails.items()}
         theirs = (await link.swap(Ready(ours))).rails
-        outward = Result(test=Test.RAIL, source=self._own, target=peer)
+        outward = ProbeResult(test=Test.RAIL, source=self._own, target=peer)
         tried = False
         for name in sorted(ours.keys() | theirs.keys(), key=lambda name: (len(name), name)):
             ends = {self._own: ours.get(name), peer: theirs.get(name)}
@@ -111,20 +116,24 @@ class Matrix:
             cure = "Free, or grant, the same NICs on both."
             self._found(blocked(outward, Obstacle("the two have no usable rail in common", cure)))
 
-    async def _send(self, link: Link, port: NicPort, result: Result) -> Result:
+    async def _send(self, link: PeerLink, port: NicPort, result: ProbeResult) -> ProbeResult:
         try:
             figures = await self._transfer(link, str(result.target), port, sending=True)
         except Blocked as error:
             return blocked(result, error.obstacle)
         return replace(result, gbps=figures.gbps, latency_us=figures.latency_us)
 
-    async def _transfer(self, link: Link, peer: str, port: NicPort, sending: bool) -> Answer:
-        async def step(request: Request | None) -> tuple[Answer, Step]:
+    async def _transfer(
+        self, link: PeerLink, peer: str, port: NicPort, sending: bool
+    ) -> MeterAnswer:
+        """Takes part in one measurement of one rail, as sender or receiver. Raises Blocked."""
+
+        async def step(request: MeterRequest | None) -> tuple[MeterAnswer, TransferStep]:
             try:
-                answer = await self._meter.ask(request) if request else Answer()
+                answer = await self._meter.ask(request) if request else MeterAnswer()
             except Blocked as error:
-                answer = Answer(obstacle=error.obstacle)
-            theirs = await link.swap(Step(answer.obstacle, answer.address))
+                answer = MeterAnswer(obstacle=error.obstacle)
+            theirs = await link.swap(TransferStep(answer.obstacle, answer.address))
             for host, obstacle in (self._own, answer.obstacle), (peer, theirs.obstacle):
                 if obstacle:
                     raise Blocked(obstacle.at(host))
@@ -135,11 +144,11 @@ class Matrix:
             if opened.address is None:
                 raise Lost("sent no address")
             await step(Connect(0, opened.address))
-            figures, _ = await step(Write(0, self._seconds) if sending else None)
+            figures, _ = await step(RdmaWrite(0, self._seconds) if sending else None)
             await step(None if sending else Verify(0))
         return figures
 
-    def _found(self, result: Result) -> None:
+    def _found(self, result: ProbeResult) -> None:
         self._row.append(self._record(result))
 
 
@@ -148,7 +157,7 @@ def _wanted(rail: Rail | None) -> bool:
 
 
 def _obstacle(ends: Mapping[str, Rail | None]) -> Obstacle | None:
-    """Both hosts must agree on whether there is one."""
+    """Says why a rail cannot be measured. Both hosts must agree on whether it can."""
     for host, rail in ends.items():
         if rail is None:
             return Obstacle("has no such NIC", _PAIRING).at(host)

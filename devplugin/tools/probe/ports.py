@@ -6,7 +6,7 @@ from pathlib import Path
 
 from devplugin.hardware import numa, pci, rdma
 from devplugin.model import Device, LinkLayer, Nic, Port
-from devplugin.tools.probe.messages import MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES, Open
+from devplugin.tools.probe.meter import MAX_MESSAGE_BYTES, MIN_MESSAGE_BYTES, Open
 from devplugin.tools.probe.results import Limit, Obstacle
 
 _BYTES_PER_GBPS = 12_500  # in 100 us
@@ -16,7 +16,7 @@ _EMULATED = (2.5, 1), (16, 32)  # what QEMU's ports claim, whatever the real slo
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """For RoCE."""
+    """The operator's choices for RoCE packets."""
 
     gid_index: int | None = None
     traffic_class: int = 0
@@ -24,6 +24,8 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class NicPort:
+    """One port of a NIC, ready to be measured unless it has an obstacle."""
+
     name: str
     """The NIC's, with `:<port>` from port 2 on."""
     nic: Nic
@@ -33,8 +35,13 @@ class NicPort:
     obstacle: Obstacle | None
 
 
-def survey(nic: Nic, sysfs: Path, routing: Routing, barred: Obstacle | None) -> Iterator[NicPort]:
-    """The active ports. An uncabled one beside them is no fault, but a NIC with none is."""
+def nic_ports(
+    nic: Nic, sysfs: Path, routing: Routing, barred: Obstacle | None
+) -> Iterator[NicPort]:
+    """Yields a NIC's active ports or, if it has none, its first with an obstacle.
+
+    An uncabled port beside an active one is no fault.
+    """
     device = sysfs / "class/infiniband" / nic.name
     for port in [port for port in nic.ports if port.active] or nic.ports[:1]:
         gid_index = None

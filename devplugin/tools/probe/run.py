@@ -1,4 +1,4 @@
-"""One run: choose the devices, meet the peers, measure, and judge."""
+"""One run: choose the devices, connect to the peers, measure, and judge."""
 
 import contextlib
 import os
@@ -12,11 +12,18 @@ from devplugin.model.errors import unknown
 from devplugin.tools.probe import local, selection
 from devplugin.tools.probe.link import MAX_RAILS
 from devplugin.tools.probe.matrix import Matrix
-from devplugin.tools.probe.meeting import Peers, convene
 from devplugin.tools.probe.meter import Meter
-from devplugin.tools.probe.ports import NicPort, Routing, survey
-from devplugin.tools.probe.results import Obstacle, Report, Result, Status, Test
-from devplugin.tools.probe.verdicts import Standards, blocked
+from devplugin.tools.probe.ports import NicPort, Routing, nic_ports
+from devplugin.tools.probe.rendezvous import Peers, find_self
+from devplugin.tools.probe.results import (
+    Obstacle,
+    ProbeReport,
+    ProbeResult,
+    ProbeStatus,
+    Standards,
+    Test,
+    blocked,
+)
 
 LOCAL_TESTS = Test.LOOPBACK, Test.NVLINK, Test.GPUDIRECT
 _NOT_CHOSEN = Obstacle("not among its --devices, or its pod's", skipped=True)
@@ -24,7 +31,9 @@ _IN_MIG_MODE = Obstacle("in MIG mode", "Measure it before it is divided.", skipp
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ProbeOptions:
+    """What to measure, and what to hold the figures against."""
+
     roots: Roots
     kubelet_dir: Path
     state_dir: Path
@@ -38,35 +47,42 @@ class Options:
     routing: Routing = field(default_factory=Routing)
     standards: Standards = field(default_factory=Standards)
     seconds: float = 1
+    """How long each RDMA measurement lasts."""
     timeout_s: float = 60
+    """For one call to a driver, or one message from a peer."""
 
 
 class Run:
+    """One run of the probe. `progress` is given each result, and a line before each long wait."""
+
     def __init__(
-        self, snapshot: Snapshot, options: Options, progress: Callable[[Result | str], None]
+        self,
+        snapshot: Snapshot,
+        options: ProbeOptions,
+        progress: Callable[[ProbeResult | str], None],
     ) -> None:
         self._machine, self._options, self._progress = snapshot.machine, options, progress
         self._notes = list(snapshot.warnings)
-        self._results: list[Result] = []
+        self._results: list[ProbeResult] = []
 
-    async def report(self) -> Report:
+    async def report(self) -> ProbeReport:
         options, machine, peers = self._options, self._machine, self._options.peers
         async with contextlib.AsyncExitStack() as stack:
             chosen, barred = await self._choose(stack.enter_context(contextlib.ExitStack()))
             ports = [
                 port
                 for nic in machine.nics
-                for port in survey(nic, options.roots.sysfs, options.routing, barred.get(nic.id))
+                for port in nic_ports(nic, options.roots.sysfs, options.routing, barred.get(nic.id))
             ]
             rails = _rails(ports, options.rails) if peers else {}
             free = (gpu.id for gpu in machine.gpus if gpu.id not in barred)
             meter = Meter(options.roots.driver, free, options.timeout_s)
             stack.push_async_callback(meter.aclose)
             if peers:  # first, so that a peer can tell a host that is busy from one that is dead
-                meeting = await convene(peers, options.timeout_s)
-                await stack.enter_async_context(meeting.held())
+                rendezvous = await find_self(peers, options.timeout_s)
+                await stack.enter_async_context(rendezvous.connecting())
             if chosen is None:
-                self._miss_devices(ports)
+                self._report_missing_devices(ports)
             await self._within_the_host(
                 meter,
                 [gpu for gpu in machine.gpus if chosen is None or gpu.id in chosen],
@@ -74,17 +90,16 @@ class Run:
                 barred,
             )
             if peers:
-                self._progress(f"Waiting as {meeting.own} for each peer in turn")
-                theirs = await Matrix(meeting, meter, rails, options.seconds, self._record).run(
-                    peers
-                )
-                self._results += theirs
+                self._progress(f"Waiting as {rendezvous.own} for each peer in turn")
+                matrix = Matrix(rendezvous, meter, rails, options.seconds, self._record)
+                measured_by_peers = await matrix.run(peers)
+                self._results += measured_by_peers
         for result in options.standards.unused(self._results):
             self._record(result)
         statuses = {result.status for result in self._results}
-        return Report(
+        return ProbeReport(
             version=1,
-            passed=Status.PASS in statuses and Status.FAIL not in statuses,
+            passed=ProbeStatus.PASS in statuses and ProbeStatus.FAIL not in statuses,
             hosts=tuple(map(str, peers.hosts)) if peers else (),
             results=tuple(self._results),
             notes=tuple(dict.fromkeys(self._notes)),
@@ -93,7 +108,7 @@ class Run:
     async def _choose(
         self, locks: contextlib.ExitStack
     ) -> tuple[set[str] | None, dict[str, Obstacle]]:
-        """The devices to report on, or None for the whole node; and those to leave alone."""
+        """Returns the devices to report on (None for all), and why to leave some alone."""
         options, machine = self._options, self._machine
         chosen = set(options.devices) or None
         barred = {gpu.id: _IN_MIG_MODE for gpu in machine.gpus if gpu.mig is not None}
@@ -103,7 +118,9 @@ class Run:
             pass
         elif own is not None:
             self._notes.append("Only this pod's own devices were used.")
-            not_ours = Obstacle("not granted to this pod", "Ask for it in the pod's limits.", True)
+            not_ours = Obstacle(
+                "not granted to this pod", "Ask for it in the pod's limits.", skipped=True
+            )
             barred |= dict.fromkeys(machine.devices.keys() - own, not_ours)
             chosen = chosen or own
         elif kubelet or "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -120,7 +137,7 @@ class Run:
                 barred[nic.id] = taken
         return chosen, barred
 
-    def _miss_devices(self, ports: Sequence[NicPort]) -> None:
+    def _report_missing_devices(self, ports: Sequence[NicPort]) -> None:
         options, gpus = self._options, self._machine.gpus
         names = {*(gpu.name for gpu in gpus), *(port.name for port in ports)}
         for result in options.standards.vanished(names, options.tests):
@@ -130,11 +147,13 @@ class Run:
                 self._record(result)
         if not gpus and (test := self._gpu_test) and gpus_on_bus(options.roots):
             cure = "Give --driver-root, or run `devplugin doctor`."
-            self._record(blocked(Result(test=test), Obstacle("NVML lists none of the GPUs", cure)))
+            self._record(
+                blocked(ProbeResult(test=test), Obstacle("NVML lists none of the GPUs", cure))
+            )
 
     @property
     def _gpu_test(self) -> Test | None:
-        """The first that was asked for."""
+        """The first test of GPUs that was asked for, under which their failures are shown."""
         return next((t for t in (Test.NVLINK, Test.GPUDIRECT) if t in self._options.tests), None)
 
     async def _within_the_host(
@@ -145,8 +164,9 @@ class Run:
         barred: Mapping[str, Obstacle],
     ) -> None:
         options = self._options
-        for port in ports if Test.LOOPBACK in options.tests else ():
-            self._record(await local.loopback(meter, port, options.seconds))
+        if Test.LOOPBACK in options.tests:
+            for port in ports:
+                self._record(await local.loopback(meter, port, options.seconds))
         if not gpus or not (first := self._gpu_test):
             return
         self._progress("Starting CUDA")
@@ -159,11 +179,13 @@ class Run:
                 self._record(result)
         if Test.GPUDIRECT in options.tests:
             if not ports:
-                self._record(blocked(Result(test=Test.GPUDIRECT), Obstacle("no NIC", skipped=True)))
+                self._record(
+                    blocked(ProbeResult(test=Test.GPUDIRECT), Obstacle("no NIC", skipped=True))
+                )
             async for result in tests.gpudirect(ports, options.roots.sysfs, options.seconds):
                 self._record(result)
 
-    def _record(self, result: Result) -> Result:
+    def _record(self, result: ProbeResult) -> ProbeResult:
         result = self._options.standards.judge(result)
         if self._options.standards.baseline and result.gbps and not result.baseline_gbps:
             self._notes.append(f"The baseline has no {result.test} {' '.join(result.subject)}.")
@@ -173,7 +195,7 @@ class Run:
 
 
 def _rails(ports: Sequence[NicPort], order: Sequence[str]) -> dict[str, NicPort]:
-    """By the name under which hosts pair them: the NIC's own, or its place in `order`."""
+    """Names the ports as hosts pair them: by the NIC's own name, or by its place in `order`."""
     rails = {port.name: port for port in ports}
     for name in order:
         if name not in rails:

@@ -18,11 +18,10 @@ _ANYWAY = "give --include-held to measure anyway"
 
 
 def granted(machine: Machine, env: Mapping[str, str], dev: Path, kubelet: bool) -> set[str] | None:
-    """The IDs of this pod's own devices. None on a host, and in a pod that has none."""
+    """Returns the IDs of this pod's own devices; None on a host, or in a pod that has none."""
     visible = env.get("NVIDIA_VISIBLE_DEVICES", "")
-    nics = {
-        n.id for n in machine.nics if n.name in env.get("DEVPLUGIN_RDMA_DEVICES", "").split(",")
-    }
+    nic_names = env.get("DEVPLUGIN_RDMA_DEVICES", "").split(",")
+    nics = {nic.id for nic in machine.nics if nic.name in nic_names}
     gpus = {gpu.id for gpu in machine.gpus if gpu.id in visible.split(",")}
     # A privileged container has the host's nodes, /dev/kmsg among them. Any other has its grant.
     confined = "KUBERNETES_SERVICE_HOST" in env and not os.access(dev / "kmsg", os.F_OK)
@@ -30,11 +29,11 @@ def granted(machine: Machine, env: Mapping[str, str], dev: Path, kubelet: bool) 
         nics = nics or {n.id for n in machine.nics if n.uverbs and node_exists(dev, n.uverbs)}
         if visible != "all":
             gpus = gpus or {gpu.id for gpu in machine.gpus}
-    return nics | gpus or None
+    return (nics | gpus) or None
 
 
 def has_kubelet(kubelet_dir: Path) -> bool:
-    """Even one that is stopped, and has no socket: its pods run on."""
+    """Whether a kubelet uses this folder. A stopped one counts, since its pods run on."""
     try:
         return any((kubelet_dir / name).exists() for name in ("pod-resources", "device-plugins"))
     except OSError:  # it is there, but not for this user
@@ -54,7 +53,7 @@ def refuse_a_kubelet_elsewhere(kubelet_dir: Path, proc: Path) -> None:
 async def held(
     machine: Machine, kubelet_dir: Path, state_dir: Path, sysfs: Path
 ) -> dict[str, Obstacle]:
-    """Why each device that a pod holds, or shares a wire with, must be left alone."""
+    """Says why each device that a pod holds, or shares a wire with, must be left alone."""
     from devplugin.kube.podresources import Unavailable  # gRPC is slow to import
     from devplugin.node.holders import possibly_held, read_allocations
     from devplugin.node.timeouts import NodeTimeouts
@@ -91,9 +90,8 @@ def with_whole_wires(
         for each in record.candidates
         if pci_address(each)
     }
-    wires = {
-        _physical(function, sysfs): record for function, record in {**functions, **found}.items()
-    }
+    functions.update(found)
+    wires = {_physical(function, sysfs): record for function, record in functions.items()}
     beside = {n.id: wires[wire] for n in machine.nics if (wire := _physical(n.id, sysfs)) in wires}
     return {**beside, **found}
 

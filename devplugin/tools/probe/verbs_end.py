@@ -19,9 +19,8 @@ from pyverbs.pyverbs_error import PyverbsError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, SendWR
 
-from devplugin.hardware.cuda import CudaError
-from devplugin.tools.probe.gpus import GpuBuffer
-from devplugin.tools.probe.messages import MARK_BYTES, QUEUE_PAIRS, Address, Open
+from devplugin.hardware.cuda import CudaError, GpuBuffer
+from devplugin.tools.probe.meter import MARK_BYTES, QUEUE_PAIRS, Address, Open
 from devplugin.tools.probe.results import Blocked, Obstacle
 
 # The numbers are the ABI's. pyverbs has moved its own enums.
@@ -36,6 +35,8 @@ _SMALL_BYTES, _MIN_ROUND_TRIPS = 8, 10
 
 
 class End:
+    """A registered buffer, in host or GPU memory, and the queue pairs that write from it."""
+
     def __init__(self, request: Open, gpu: GpuBuffer | None) -> None:
         self._request, self._gpu = request, gpu
         self.via: str | None = None
@@ -69,7 +70,10 @@ class End:
             self.close = undo.pop_all().close
 
     def _register(self, domain: PD, gpu: GpuBuffer, undo: contextlib.ExitStack) -> tuple[MR, int]:
-        """The region, and the address that it begins at for the NIC. In NCCL's order of choice."""
+        """Registers GPU memory with the NIC, by dma-buf or else by peermem, as NCCL does.
+
+        Returns the region, and the address at which it begins for the NIC.
+        """
         size = self._request.size
         if gpu.exportable:
             with contextlib.suppress(CudaError, PyverbsError):
@@ -104,7 +108,7 @@ class End:
             pair.to_rts(state)
 
     def latency_us(self, seconds: float) -> float:
-        """From posting a small write to its acknowledgement: the median."""
+        """Measures the median time from posting a small write to its acknowledgement."""
         post, write = self._pairs[0].post_send, self._write(0, _SMALL_BYTES)
         took: list[float] = []
         end = perf_counter() + seconds
@@ -115,7 +119,7 @@ class End:
         return statistics.median(took) * 1e6
 
     def gbps(self, seconds: float) -> float:
-        """Counts acknowledged bytes, from the first post to the last acknowledgement."""
+        """Measures the acknowledged bytes, from the first post to the last acknowledgement."""
         size = min(self.address.size, self._peer.size)
         writes = [self._write(number, size) for number in range(QUEUE_PAIRS)]
         due = [*range(QUEUE_PAIRS)] * _DEPTH

@@ -1,7 +1,7 @@
 """A small kubelet and API server, behind `demo`, the tests and the benchmarks."""
 
 from devplugin.tools.simulator.apiserver import ApiServer
-from devplugin.tools.simulator.client import Advertised, PluginFault
-from devplugin.tools.simulator.kubelet import Allocation, Kubelet, Rejected
+from devplugin.tools.simulator.kubelet import AdmittedContainer, Kubelet, Rejected
+from devplugin.tools.simulator.registry import Advertised, PluginFault
 
-__all__ = ["Advertised", "Allocation", "ApiServer", "Kubelet", "PluginFault", "Rejected"]
+__all__ = ["AdmittedContainer", "Advertised", "ApiServer", "Kubelet", "PluginFault", "Rejected"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import json
 import re
 import uuid
@@ -13,7 +14,6 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from devplugin.kube.objects import NODES, TOPOLOGIES
 from devplugin.model import ContainerSpec, PodName, PodSpec, Role
 from devplugin.system.changes import Changes
-from devplugin.tools.simulator.patches import patched
 
 _Json = dict[str, Any]
 _PODS = "/api/v1/pods"
@@ -93,7 +93,7 @@ class ApiServer:
     def patch(self, collection: str, patch: _Json, manager: str = "kubectl") -> None:
         """Changes the object that is named after the node, or makes it."""
         new = {"metadata": {"name": self.node_name, "uid": str(uuid.uuid4())}}
-        self._set(collection, patched(self.objects.get(collection) or new, patch, manager))
+        self._set(collection, _patched(self.objects.get(collection) or new, patch, manager))
 
     def remove(self, collection: str) -> None:
         if gone := self.objects[collection]:
@@ -248,3 +248,28 @@ def _failure(status: HTTPStatus) -> tuple[HTTPStatus, bytes]:
 
 def _line(value: _Json) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode() + b"\n"
+
+
+def _patched(old: _Json, patch: _Json, manager: str) -> _Json:
+    """Applies a JSON merge patch, and records in managedFields who last changed each field."""
+    new = copy.deepcopy(old)
+    entries = new["metadata"].pop("managedFields", [])
+    fields = {entry["manager"]: entry["fieldsV1"] for entry in entries}
+    _merge(new, patch, fields.setdefault(manager, {}), list(fields.values()))
+    new["metadata"]["managedFields"] = [{"manager": m, "fieldsV1": f} for m, f in fields.items()]
+    return new
+
+
+def _merge(target: _Json, patch: _Json, ours: _Json, everyones: list[_Json]) -> None:
+    for key, value in patch.items():
+        field = f"f:{key}"
+        if isinstance(value, dict):
+            inner = ours.setdefault(field, {})
+            _merge(target.setdefault(key, {}), value, inner, [f.get(field, {}) for f in everyones])
+        elif target.get(key) != value:
+            for fields in everyones:
+                fields.pop(field, None)
+            if value is None:
+                del target[key]
+            else:
+                target[key], ours[field] = value, {}

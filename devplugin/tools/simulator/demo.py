@@ -20,7 +20,9 @@ from devplugin.tools.simulator.kubelet import Kubelet
 _GPU, _NIC = Config().gpus.resource, Config().nics.resource
 
 
-class Pod(NamedTuple):
+class DemoPod(NamedTuple):
+    """A pod of the demo, and how many devices it requests."""
+
     name: str
     gpus: int
     nics: int
@@ -31,7 +33,7 @@ class Pod(NamedTuple):
         return min(self.gpus, self.nics)
 
 
-def workload(gpus: int, nics: int) -> list[Pod]:
+def workload(gpus: int, nics: int) -> list[DemoPod]:
     """A mix of small and large pods, as many of them as the machine holds."""
     ratio, pods = nics / max(1, gpus), []
     nics_per_gpu = max(1, int(ratio))
@@ -44,13 +46,13 @@ def workload(gpus: int, nics: int) -> list[Pod]:
     ):
         share = min(wanted_nics * nics_per_gpu, nics, math.ceil(wanted_gpus * ratio))
         if wanted_gpus <= gpus:
-            pods.append(Pod(name, wanted_gpus, share))
+            pods.append(DemoPod(name, wanted_gpus, share))
             gpus, nics = gpus - wanted_gpus, nics - share
-    return pods or [Pod("storage", 0, 1)][:nics]
+    return pods or [DemoPod("storage", 0, 1)][:nics]
 
 
-async def placements(topology: str, strategy: str, pods: Sequence[Pod]) -> list[list[str]]:
-    """The IDs of the devices that each pod gets."""
+async def placements(topology: str, strategy: str, pods: Sequence[DemoPod]) -> list[list[str]]:
+    """Admits the pods on a fresh node, and returns the IDs of the devices that each gets."""
     placed = []
     async with _node(topology, strategy) as kubelet:
         for pod in pods:

@@ -15,8 +15,7 @@ from devplugin.kube import podresources_pb2 as pb
 from devplugin.model import PodName, PodSpec, Role
 from devplugin.system.sockets import serve
 from devplugin.tools.simulator.apiserver import ApiServer
-from devplugin.tools.simulator.client import Advertised, PluginClient, PluginFault
-from devplugin.tools.simulator.registry import Registry
+from devplugin.tools.simulator.registry import Advertised, PluginClient, PluginFault, Registry
 
 
 class Rejected(Exception):
@@ -24,7 +23,7 @@ class Rejected(Exception):
 
 
 @dataclass(slots=True)
-class Allocation:
+class AdmittedContainer:
     """What one container got."""
 
     ids: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -65,7 +64,7 @@ class Kubelet:
         """Its CPUs and memory, and the devices of plugins that are not simulated."""
         self._rng = rng
         self._api = api
-        self._pods: dict[PodName, tuple[PodSpec, dict[str, Allocation]]] = {}
+        self._pods: dict[PodName, tuple[PodSpec, dict[str, AdmittedContainer]]] = {}
         self._servers: list[grpc.aio.Server] = []
         self._admitting = asyncio.Lock()
 
@@ -126,14 +125,14 @@ class Kubelet:
 
     async def admit(
         self, pod: PodSpec, order: Sequence[str] | None = None
-    ) -> Mapping[str, Allocation]:
+    ) -> Mapping[str, AdmittedContainer]:
         """What each container got, by name. Resources not in `order` follow in random order."""
         if pod.name in self._pods:
             raise ValueError(f"{pod.name} is already on the node")
         if self._api:
             self._api.put(replace(pod, awaiting_admission=True, finished=False))
         async with self._admitting:
-            allocations = {container.name: Allocation() for container in pod.containers}
+            allocations = {container.name: AdmittedContainer() for container in pod.containers}
             self._pods[pod.name] = pod, allocations
             try:
                 await self._allocate_pod(pod, allocations, order or ())
@@ -153,7 +152,7 @@ class Kubelet:
             self._api.delete(name)
 
     async def _allocate_pod(
-        self, pod: PodSpec, allocations: Mapping[str, Allocation], order: Sequence[str]
+        self, pod: PodSpec, allocations: Mapping[str, AdmittedContainer], order: Sequence[str]
     ) -> None:
         reusable: dict[str, set[str]] = {}
         for container in pod.containers:
@@ -216,7 +215,7 @@ class Kubelet:
         return pb.ListPodResourcesResponse(pod_resources=pods).SerializeToString()
 
 
-def _listed(spec: PodSpec, allocations: Mapping[str, Allocation]) -> bytes:
+def _listed(spec: PodSpec, allocations: Mapping[str, AdmittedContainer]) -> bytes:
     pod = pb.PodResources(name=spec.name.name, namespace=spec.name.namespace)
     for container in spec.containers:
         if container.role is not Role.INIT:

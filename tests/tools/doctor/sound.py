@@ -7,9 +7,8 @@ from pathlib import Path
 
 from devplugin.config import Config
 from devplugin.model import LinkLayer
-from devplugin.tools.doctor import Options
-from devplugin.tools.doctor.examination import judge
-from devplugin.tools.doctor.gathering import gather
+from devplugin.tools.doctor import DoctorOptions
+from devplugin.tools.doctor.examination import gather, judge
 from devplugin.tools.simulator import Kubelet
 from devplugin.topology.builtin import MACHINES
 from tests.support.cuda import StandInCuda
@@ -68,7 +67,7 @@ class SoundNode(StandInNode):
 
     def options(self, **given):
         usual = {"kubelet_dir": Path("/nonexistent"), "state_dir": self.directory}
-        return Options(roots=self.roots, proc=self.proc, **usual | given)
+        return DoctorOptions(roots=self.roots, proc=self.proc, **usual | given)
 
     def facts(self, **given):
         """With a kubelet that has no pods."""

@@ -12,16 +12,16 @@ from devplugin.config import loads
 from devplugin.model import LinkLayer, Machine, Port, Vitals
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
+from devplugin.tools.doctor.checks import CHECKS
 from devplugin.tools.doctor.facts import (
     NO_KUBELET,
     Addresses,
     Holders,
     Interface,
     Memlock,
-    Unknown,
+    UnknownFact,
 )
-from devplugin.tools.doctor.sources.kubernetes import CONFIG_MAP_VERBS, PERMISSIONS
-from devplugin.tools.doctor.table import CHECKS
+from devplugin.tools.doctor.kubernetes import CONFIG_MAP_VERBS, PERMISSIONS
 from devplugin.topology.builtin import MACHINES
 from tests.tools.doctor.sound import LINK_LOCAL, results, text, troubles
 
@@ -120,7 +120,7 @@ def apply(facts, *changes):
 HOST = network(eth0="10.0.0.1")
 IN_VM = part("kernel", in_vm=True)
 NO_PEERMEM = part("kernel", modules=frozenset())
-NO_CUDA = given(cuda=Unknown("not tried"))
+NO_CUDA = given(cuda=UnknownFact("not tried"))
 RIVAL = part("plugin_folder", other_sockets=frozenset(["nvidia-gpu.sock"]))
 NO_IMEX = part("snapshot", nvidia_nodes=frozenset())
 GEFORCE = devices(GPUS, product="NVIDIA GeForce RTX 4090")
@@ -275,7 +275,7 @@ def test_no_built_in_machine_is_blamed_for_its_shape(sound, name):
     machine = MACHINES[name]()
     links = {g.id: max(machine.nvlinks(g.id, o.id) for o in machine.gpus) for g in machine.gpus}
     readings = {gpu: Vitals(nvlinks=count) for gpu, count in links.items()}
-    unread, uverbs = Unknown("not read"), {f"infiniband/{nic.uverbs}" for nic in machine.nics}
+    unread, uverbs = UnknownFact("not read"), {f"infiniband/{nic.uverbs}" for nic in machine.nics}
     facts = apply(
         sound,
         part("snapshot", machine=machine, vitals=readings),
@@ -288,7 +288,7 @@ def test_no_built_in_machine_is_blamed_for_its_shape(sound, name):
 def test_no_fact_that_is_unknown_makes_a_check_find_fault(sound):
     names = "kernel memlock ports pcie interfaces addresses plugin_folder holders permissions cuda"
     for name in names.split():
-        facts = replace(sound, **{name: Unknown("it hangs")})
+        facts = replace(sound, **{name: UnknownFact("it hangs")})
         assert troubles(facts) == {}
         assert any("it hangs" in text(result) for result in results(facts).values())
 

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from devplugin.tools.doctor.examination import judge
-from devplugin.tools.doctor.facts import NO_KUBELET, Holders, Unknown
-from devplugin.tools.doctor.findings import Skip
-from devplugin.tools.doctor.sources import cuda
+from devplugin.tools.doctor.examination import cuda_candidates, cuda_trial, judge
+from devplugin.tools.doctor.facts import NO_KUBELET, Holders, UnknownFact
+from devplugin.tools.doctor.report import Skip
 from tests.support.cuda import StandInCuda
 from tests.support.node import CRASH, HANG
 from tests.tools.doctor.sound import DRIVER, results, text
@@ -25,7 +24,7 @@ def library(sound, tmp_path, monkeypatch):
 
 
 def tried(facts, gpus=None, seconds=30):
-    trial = asyncio.run(cuda.trial(gpus or facts.machine.gpus, Path("/"), seconds))
+    trial = asyncio.run(cuda_trial(gpus or facts.machine.gpus, Path("/"), seconds))
     return replace(facts, cuda=trial)
 
 
@@ -61,18 +60,18 @@ def test_only_the_given_gpus_are_tried_and_a_pair_without_peer_access_fails(soun
 def test_a_held_gpu_is_left_alone(sound):
     first, *rest = sound.machine.gpus
     facts = replace(sound, holders=Holders(devices=frozenset({first.id})))
-    assert cuda.candidates(facts, even_held=False) == rest
-    assert cuda.candidates(facts, even_held=True) == [first, *rest]
+    assert cuda_candidates(facts, even_held=False) == rest
+    assert cuda_candidates(facts, even_held=True) == [first, *rest]
 
 
 @pytest.mark.parametrize(
     "doubt",
     [
         {"holders": Holders(error="timeout")},
-        {"holders": Unknown("may not be read")},
+        {"holders": UnknownFact("may not be read")},
         {"holders": NO_KUBELET, "in_pod": True},
     ],
 )
 def test_no_gpu_is_tried_when_the_holders_are_in_doubt(sound, doubt):
     with pytest.raises(Skip, match="--cuda all"):
-        cuda.candidates(replace(sound, **doubt), even_held=False)
+        cuda_candidates(replace(sound, **doubt), even_held=False)

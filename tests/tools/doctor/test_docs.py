@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 from devplugin.cli import doctor
-from devplugin.tools.doctor.table import CHECKS
+from devplugin.tools.doctor.checks import CHECKS
 
 PAGE = (Path(__file__).parents[3] / "docs/reference.md").read_text()
 

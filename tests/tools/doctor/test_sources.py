@@ -13,9 +13,8 @@ from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.hardware import Roots
 from devplugin.kube import connect
 from devplugin.model import Machine
-from devplugin.tools.doctor import examination, gathering
-from devplugin.tools.doctor.facts import Unknown
-from devplugin.tools.doctor.sources import kernel, kubernetes, network
+from devplugin.tools.doctor import examination, host, kubernetes
+from devplugin.tools.doctor.facts import UnknownFact
 from devplugin.tools.simulator import ApiServer
 from tests.support.node import DRIVER_NOT_LOADED, write
 from tests.support.plugin import GPU, NIC, container, in_loop, pod, served, short_folder
@@ -64,38 +63,35 @@ def test_faults_in_the_files_reach_their_checks(tmp_path):
 def test_addresses_are_known_only_in_the_hosts_network_namespace(tmp_path):
     sysfs, proc = tmp_path / "sys", tmp_path / "proc"
     write(sysfs / "class/net/lo/device")
-    assert isinstance(network.addresses(sysfs, proc), Unknown)
+    assert isinstance(host.addresses(sysfs, proc), UnknownFact)
     write(proc / "sys/net/core", netdev_max_backlog=1000)
     write(proc / "net", if_inet6=f"{0xFD00 << 112 | 1:032x} 02 40 00 80 six0")
     write(proc / "net", route="six0\t00000000\t0100000A\t0003\t0\t0\t0\t00000000\t0\t0\t0")
-    found = network.addresses(sysfs, proc)
+    found = host.addresses(sysfs, proc)
     assert (found.by_interface["lo"], found.by_interface["six0"]) == ("127.0.0.1", "fd00::1")
     assert found.default_routes == {"six0"}
     write(sysfs / "class/net/elsewhere0/device")
-    assert isinstance(network.addresses(sysfs, proc), Unknown)
+    assert isinstance(host.addresses(sysfs, proc), UnknownFact)
 
 
 def test_a_read_that_hangs_skips_only_its_own_checks(tmp_path):
     os.mkfifo(fifo := tmp_path / "counter")
-    fact = asyncio.run(gathering._read("the ports", fifo.read_text, 0.05))
+    fact = asyncio.run(examination._read("the ports", fifo.read_text, 0.05))
     fifo.write_text("")
-    assert fact == Unknown("reading the ports hangs: no answer in 0.05 s")
+    assert fact == UnknownFact("reading the ports hangs: no answer in 0.05 s")
 
 
 @in_loop
-async def test_it_waits_for_a_driver_that_comes_late(tmp_path, monkeypatch):
-    node, seen = SoundNode(tmp_path, "gb200"), []
-    node.fail("nvml", DRIVER_NOT_LOADED)
+async def test_it_waits_for_a_driver_that_comes_late(tmp_path, caplog):
+    node = SoundNode(tmp_path, "gb200")
+    faults = [DRIVER_NOT_LOADED, None]
 
-    async def gather_then_load_the_driver(*arguments):
-        seen.append(troubles(facts := await gathering.gather(*arguments)))
-        node.fail("nvml", None)
-        return facts
+    def config():  # called before each examination
+        node.fail("nvml", faults.pop(0))
+        return Config()
 
-    monkeypatch.setattr(examination, "gather", gather_then_load_the_driver)
-    monkeypatch.setattr(examination, "_PAUSE_SECONDS", 0)
-    report = await examination.examine(node.options(wait_s=50), Config, None)
-    assert seen == [{"gpu.driver": "fail"}, {}]
+    report = await examination.examine(node.options(wait_s=50, pause_s=0), config, None)
+    assert "s more for gpu.driver" in caplog.text
     assert {result.id: result.status for result in report.checks}["cuda.start"] == "pass"
 
 
@@ -137,7 +133,7 @@ def test_a_rival_is_seen_in_the_kubelets_plugin_registry():
 def test_cuda_is_not_started_when_the_kubelet_has_another_folder(tmp_path):
     node = SoundNode(tmp_path, "gb200")
     write(node.proc / "700", comm="kubelite")
-    found = results(asyncio.run(gathering.gather(node.options(), Config(), None)))
+    found = results(asyncio.run(examination.gather(node.options(), Config(), None)))
     assert "correct --kubelet-dir" in text(found["kube.socket"])
     assert "--cuda all" in text(found["cuda.start"])
 
@@ -153,7 +149,7 @@ def test_cuda_is_not_started_when_the_kubelet_has_another_folder(tmp_path):
 )
 def test_an_arm_vm_is_known_by_its_maker(tmp_path, vendor, product, in_vm):
     write(tmp_path / "class/dmi/id", sys_vendor=vendor, product_name=product)
-    assert kernel.kernel(Roots(sysfs=tmp_path, dev=tmp_path), tmp_path).in_vm is in_vm
+    assert host.kernel(Roots(sysfs=tmp_path, dev=tmp_path), tmp_path).in_vm is in_vm
 
 
 class Reviewer(ApiServer):

@@ -12,9 +12,8 @@ from devplugin.node.allocations import Allocation, Allocations
 from devplugin.node.holders import possibly_held
 from devplugin.tools.probe import results, selection
 from devplugin.tools.probe.local import GpuTests
-from devplugin.tools.probe.ports import Routing, survey
-from devplugin.tools.probe.results import Obstacle, Result
-from devplugin.tools.probe.verdicts import Standards, read_baseline
+from devplugin.tools.probe.ports import Routing, nic_ports
+from devplugin.tools.probe.results import Obstacle, ProbeResult, Standards, read_baseline
 from devplugin.topology.builtin import MACHINES
 from tests.support.node import StandInNode, link, write
 
@@ -56,9 +55,11 @@ def node(tmp_path):
     return StandInNode(tmp_path, Machine.build(nics=[NIC]))
 
 
-def surveyed(node, *ports, **routing):
+def ports_of(node, *ports, **routing):
     return [
-        *survey(replace(NIC, ports=ports or NIC.ports), node.roots.sysfs, Routing(**routing), None)
+        *nic_ports(
+            replace(NIC, ports=ports or NIC.ports), node.roots.sysfs, Routing(**routing), None
+        )
     ]
 
 
@@ -77,7 +78,7 @@ def test_roce_takes_a_v2_gid_with_an_address_and_ipv4_first(node):
     def chosen(index, gid, kind):
         write(folder / "gids", **{str(index): gid})
         write(folder / "gid_attrs/types", **{str(index): kind})
-        [port] = surveyed(node, roce)
+        [port] = ports_of(node, roce)
         assert (port.open.gid_index is None) == (port.obstacle is not None)
         return port.open.gid_index
 
@@ -85,15 +86,15 @@ def test_roce_takes_a_v2_gid_with_an_address_and_ipv4_first(node):
     assert chosen(2, "::ffff:a00:1", "IB/RoCE v1") is None
     assert chosen(3, "fd00::1", "RoCE v2") == 3
     assert chosen(10, "::ffff:a00:1", "RoCE v2") == 10
-    assert surveyed(node, roce, gid_index=1)[0].open.gid_index == 1
+    assert ports_of(node, roce, gid_index=1)[0].open.gid_index == 1
 
 
 def test_a_down_port_is_a_fault_only_if_its_nic_has_no_other(node):
     down = replace(NIC.ports[0], state="DOWN", physical_state="Polling")
-    assert [p.obstacle.reason for p in surveyed(node, down)] == ["the port is DOWN (Polling)"]
-    both = surveyed(node, down, replace(NIC.ports[0], number=2))
+    assert [p.obstacle.reason for p in ports_of(node, down)] == ["the port is DOWN (Polling)"]
+    both = ports_of(node, down, replace(NIC.ports[0], number=2))
     assert [(p.name, p.obstacle) for p in both] == [(f"{NIC.name}:2", None)]
-    assert surveyed(node, Port(number=1))[0].obstacle.skipped  # as EFA is
+    assert ports_of(node, Port(number=1))[0].obstacle.skipped  # as EFA is
 
 
 @pytest.mark.parametrize(
@@ -106,12 +107,12 @@ def test_the_limit_is_the_port_or_the_slot_but_never_a_link_trained_low(node, sl
         functions / NIC.pci_address, max_link_speed="32.0 GT/s PCIe", max_link_width=16, **trained
     )
     write(functions / NIC.pci_bridges[-1], max_link_speed=f"{slot} GT/s PCIe", max_link_width=lanes)
-    assert surveyed(node)[0].limit.gbps == gbps
+    assert ports_of(node)[0].limit.gbps == gbps
 
 
 def test_a_gpu_is_paired_with_its_near_nics_and_no_rate_is_due_from_a_far_one(tmp_path):
     held = Obstacle("held", skipped=True)
-    ports = [*survey(NIC, tmp_path, Routing(), held)]
+    ports = [*nic_ports(NIC, tmp_path, Routing(), held)]
 
     async def pairs():
         tests = GpuTests(None, HGX, HGX.gpus)
@@ -136,7 +137,7 @@ def test_a_gpu_without_its_siblings_nvlink_fails_on_a_board(product, status):
 
 def test_a_consumer_gpu_is_not_failed_for_lacking_gpudirect(tmp_path):
     tests = GpuTests(None, HGX, [replace(GPU, product="NVIDIA GeForce RTX 4090")])
-    ports = [*survey(NIC, tmp_path, Routing(), None)]
+    ports = [*nic_ports(NIC, tmp_path, Routing(), None)]
 
     async def statuses():
         return [each.status async for each in tests.gpudirect(ports, tmp_path, 1)]
@@ -145,7 +146,7 @@ def test_a_consumer_gpu_is_not_failed_for_lacking_gpudirect(tmp_path):
 
 
 def test_a_baseline_catches_latency_and_a_device_that_has_gone():
-    usual = Result(test=LOOPBACK, subject=("mlx5_0",), gbps=390, latency_us=3)
+    usual = ProbeResult(test=LOOPBACK, subject=("mlx5_0",), gbps=390, latency_us=3)
     standards = Standards(baseline=(usual,))
     assert standards.judge(msgspec.structs.replace(usual, latency_us=7)).status == "pass"
     assert "latency" in standards.judge(msgspec.structs.replace(usual, latency_us=9)).reason
@@ -154,7 +155,7 @@ def test_a_baseline_catches_latency_and_a_device_that_has_gone():
 
 
 def test_a_baseline_catches_an_nvlink_that_has_gone():
-    copy = Result(test=results.Test.NVLINK, subject=("GPU0", "GPU1"), gbps=3000)
+    copy = ProbeResult(test=results.Test.NVLINK, subject=("GPU0", "GPU1"), gbps=3000)
     standards = Standards(baseline=(copy,))
     assert not [*standards.unlinked(HGX)]
     assert [each.status for each in standards.unlinked(Machine.build(HGX.gpus))] == ["fail"]

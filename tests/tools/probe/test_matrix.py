@@ -11,14 +11,12 @@ import msgspec
 import pytest
 
 from devplugin.model import InputError, LinkLayer, Nic
-from devplugin.tools.probe import link, meeting, roster
+from devplugin.tools.probe import link, rendezvous
 from devplugin.tools.probe.matrix import Matrix
-from devplugin.tools.probe.meeting import Peers, convene
-from devplugin.tools.probe.messages import Address, Answer, Connect, Open, Write
+from devplugin.tools.probe.meter import Address, Connect, MeterAnswer, Open, RdmaWrite
 from devplugin.tools.probe.ports import NicPort
-from devplugin.tools.probe.results import Blocked, Limit, Obstacle
-from devplugin.tools.probe.roster import Host
-from devplugin.tools.probe.verdicts import Standards
+from devplugin.tools.probe.rendezvous import Host, Peers, find_self
+from devplugin.tools.probe.results import Blocked, Limit, Obstacle, Standards
 from tests.support.plugin import eventually, in_loop, running
 
 ADDRESS = {
@@ -30,11 +28,6 @@ ADDRESS = {
     "start": 0,
     "size": 1 << 20,
 }
-
-
-@pytest.fixture(autouse=True)
-def brisk(monkeypatch):
-    monkeypatch.setattr(meeting, "_REDIAL_S", 0.01)
 
 
 def some_hosts(count):
@@ -73,16 +66,16 @@ class Node:
                 assert self.end is None
                 self.end, self.nic = Address(**ADDRESS, mark=os.urandom(32)), request.nic
                 self.fabric[self.end] = self
-                return Answer(address=self.end)
+                return MeterAnswer(address=self.end)
             case Connect():
                 self.to = request.to
-            case Write():
+            case RdmaWrite():
                 target, self.writing = self.fabric[self.to], True
                 assert (target.end, target.to, target.nic) == (self.to, self.end, self.nic)
                 if self.hangs:
                     await asyncio.Future()
-                return Answer(gbps=self.gbps, latency_us=3)
-        return Answer()
+                return MeterAnswer(gbps=self.gbps, latency_us=3)
+        return MeterAnswer()
 
     @contextlib.asynccontextmanager
     async def ends(self):
@@ -98,9 +91,9 @@ class Node:
             found.append(Standards().judge(result))
             return found[-1]
 
-        peers = Peers(hosts=self.hosts, own=self.own, **times)
-        met = await convene(peers, timeout_s)
-        async with met.held():
+        peers = Peers(hosts=self.hosts, own=self.own, redial_s=0.01, heartbeat_s=0.05, **times)
+        met = await find_self(peers, timeout_s)
+        async with met.connecting():
             self.listening = True
             theirs = await Matrix(met, self, {p.name: p for p in self.ports}, 1, record).run(peers)
         return {(e.test, e.source, e.target, *e.subject): e for e in found + theirs}
@@ -122,7 +115,7 @@ def failures(found):
 @pytest.mark.parametrize("count", range(2, 12))
 def test_all_pairs_meet_in_no_more_rounds_than_there_are_hosts(count):
     hosts = [Host(f"h{n:02}") for n in range(count)]
-    left = {host: roster.turns(hosts, host) for host in hosts}
+    left = {host: rendezvous.partners(hosts, host) for host in hosts}
     assert all(sorted([host, *left[host]]) == hosts for host in hosts)
     for _ in range(count):
         for host in [h for h in hosts if left[h] and left[left[h][0]][0] == h]:
@@ -223,7 +216,7 @@ async def test_hosts_with_different_lists_refuse_each_other():
 @in_loop
 async def test_a_caller_that_is_no_peer_is_not_answered():
     a, b = nodes(2)
-    hello = link.encode(link.Hello(link.PROTOCOL, str(b.own), roster.digest(a.hosts)))
+    hello = link.encode(link.Hello(link.PROTOCOL, str(b.own), rendezvous.digest(a.hosts)))
 
     async def answer(source):
         reader, writer = await asyncio.open_connection(
@@ -262,16 +255,16 @@ def step(**changes):
 async def test_what_a_peer_sends_is_bounded_and_checked(sent, why):
     reader = asyncio.StreamReader(link.MAX_LINE_BYTES)
     reader.feed_data(step() + sent)
-    assert (await link.receive(reader, link.Step, 5)).address.size == 1 << 20
+    assert (await link.receive(reader, link.TransferStep, 5)).address.size == 1 << 20
     with pytest.raises(link.Lost, match=why):
-        await link.receive(reader, link.Step, 0.01)
+        await link.receive(reader, link.TransferStep, 0.01)
 
 
 @in_loop
 async def test_a_host_must_know_which_peer_it_is_and_have_its_port():
     a, _ = nodes(2)
     with pytest.raises(InputError, match="several are this host"):
-        await convene(Peers(hosts=a.hosts), 1)
+        await find_self(Peers(hosts=a.hosts), 1)
     with socket.create_server((a.own.name, a.own.port)), pytest.raises(InputError, match="in use"):
         await a.run()
 
@@ -280,4 +273,4 @@ async def test_a_host_must_know_which_peer_it_is_and_have_its_port():
 async def test_a_name_that_means_loopback_here_is_refused_before_anything_is_dialled():
     own = Host("127.0.1.1")
     with pytest.raises(InputError, match="/etc/hosts"):
-        await convene(Peers(hosts=[own, Host("192.0.2.1")], own=own), 1)
+        await find_self(Peers(hosts=[own, Host("192.0.2.1")], own=own), 1)

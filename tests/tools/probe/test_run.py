@@ -18,7 +18,7 @@ from devplugin.cli import main
 from devplugin.cli.render import probe_report
 from devplugin.model import InputError, Machine, Snapshot
 from devplugin.tools.probe import results
-from devplugin.tools.probe.run import Options, Run
+from devplugin.tools.probe.run import ProbeOptions, Run
 from devplugin.tools.simulator import Kubelet
 from devplugin.topology.builtin import MACHINES
 from tests.support.cuda import StandInCuda
@@ -46,7 +46,7 @@ def cuda(node):
 
 async def run(node, kubelet_dir=None, **options):
     nowhere = node.roots.dev / "nowhere"
-    options = Options(
+    options = ProbeOptions(
         roots=node.roots,
         kubelet_dir=kubelet_dir or nowhere,
         state_dir=nowhere,
@@ -204,7 +204,7 @@ def test_a_matrix_is_drawn_and_a_peers_words_stay_text(capsys):
         {"test": "rail", "subject": ["mlx5_0"], "status": "fail", "reason": "\x1b[2J[b]", **ba},
     ]
     report = {"version": 1, "passed": False, "hosts": ["a", "b"], "results": rows}
-    probe_report.show(msgspec.convert(report, results.Report))
+    probe_report.show(msgspec.convert(report, results.ProbeReport))
     shown = capsys.readouterr().out
     assert "  0 a     -   391\n  1 b  FAIL     -\n" in shown
     assert r"rail b > a mlx5_0: \x1b[2J[b]" in shown

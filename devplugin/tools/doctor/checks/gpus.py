@@ -1,19 +1,24 @@
-"""What NVML says of the GPUs and their NVLink fabric."""
+"""Checks of the GPUs: what NVML says of them and their NVLink fabric, and whether CUDA starts."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
+from devplugin.hardware import cuda
+from devplugin.hardware.cuda import CudaStart
 from devplugin.health import findings as health
 from devplugin.health.findings import GpuHistory
 from devplugin.model import Gpu, Vitals
 from devplugin.model.devices import ON_A_BOARD, ON_GRACE
 from devplugin.model.snapshot import IMEX_CHANNEL
 from devplugin.tools.doctor.checks.gpudirect import is_a
-from devplugin.tools.doctor.facts import DESCRIBED, Facts, need
-from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
+from devplugin.tools.doctor.facts import DESCRIBED, Facts, Kernel, need
+from devplugin.tools.doctor.report import Findings, NotApplicable, Skip, fail, ok, warn
 
 NO_NVML = "No GPUs were found", "no GPU is known yet"
 """Parts of discovery's warnings that say why NVML lists nothing."""
+_DROP_COMPAT = "take it off LD_LIBRARY_PATH and ld.so.conf, or remove the cuda-compat package"
 
 
 def fabric_cure(facts: Facts) -> str:
@@ -22,7 +27,7 @@ def fabric_cure(facts: Facts) -> str:
     return "start nvidia-fabricmanager, of the driver's version, and read its log"
 
 
-def _read(facts: Facts) -> Iterator[tuple[Gpu, Vitals]]:
+def _vitals(facts: Facts) -> Iterator[tuple[Gpu, Vitals]]:
     gpus = facts.gpus()
     if facts.snapshot.described:
         raise Skip(DESCRIBED.reason)
@@ -47,7 +52,7 @@ def driver(facts: Facts) -> Findings:
 
 
 def faults(facts: Facts) -> Findings:
-    for gpu, vitals in _read(facts):
+    for gpu, vitals in _vitals(facts):
         # The links and the fabric have checks of their own.
         for found in health.of_gpu(
             replace(vitals, fabric_ready=None, most_nvlinks=0), GpuHistory()
@@ -58,16 +63,17 @@ def faults(facts: Facts) -> Findings:
 
 
 def nvlinks(facts: Facts) -> Findings:
-    """NVML does not say how many links a GPU should have, so its siblings set the standard."""
+    """Compares each GPU's NVLinks with its siblings': NVML does not say how many it should have."""
     machine = facts.machine
-    active = {g: v.nvlinks for g, v in _read(facts) if g.mig is None and not (v.lost or v.error)}
+    active = {g: v.nvlinks for g, v in _vitals(facts) if g.mig is None and not (v.lost or v.error)}
+    # Through an NVSwitch, each link leads to every peer, so the pairs' links outnumber a GPU's own.
     switched = any(sum(machine.nvlinks(a.id, b.id) for b in active) > n for a, n in active.items())
     if any(gpu.mig is not None for gpu in machine.gpus) and not switched:
-        raise Moot("MIG mode turns NVLinks off")
+        raise NotApplicable("MIG mode turns NVLinks off")
     if not any(active.values()):
         on_a_board = [gpu.name for gpu in active if is_a(ON_A_BOARD, gpu)]
         if len(on_a_board) < 2 or need(facts.kernel).in_vm:
-            raise Moot("no GPU has an active NVLink")
+            raise NotApplicable("no GPU has an active NVLink")
         yield warn("no NVLink is active", fabric_cure(facts), *on_a_board)
     for gpu, count in active.items():
         most = max(n for other, n in active.items() if other.product == gpu.product)
@@ -80,9 +86,9 @@ def nvlinks(facts: Facts) -> Findings:
 
 
 def fabric(facts: Facts) -> Findings:
-    members = {gpu: v.fabric_ready for gpu, v in _read(facts) if v.fabric_ready is not None}
+    members = {gpu: v.fabric_ready for gpu, v in _vitals(facts) if v.fabric_ready is not None}
     if not members:
-        raise Moot("these GPUs report no fabric state")
+        raise NotApplicable("these GPUs report no fabric state")
     if waiting := [gpu.name for gpu, ready in members.items() if not ready]:
         yield fail("it has not joined the NVLink fabric", fabric_cure(facts), *waiting)
     cliques = sorted({gpu.clique for gpu in members if gpu.clique})
@@ -94,11 +100,68 @@ def fabric(facts: Facts) -> Findings:
 
 def imex(facts: Facts) -> Findings:
     wanted = facts.config.gpus.handover.imex
-    if not any(gpu.clique for gpu, _ in _read(facts)) and not wanted:
-        raise Moot("NVLink does not leave this node")
+    if not any(gpu.clique for gpu, _ in _vitals(facts)) and not wanted:
+        raise NotApplicable("NVLink does not leave this node")
     if IMEX_CHANNEL not in facts.snapshot.nvidia_nodes:
         yield (fail if wanted else warn)(
             f"there is no /dev/{IMEX_CHANNEL}, so jobs cannot use NVLink between nodes",
             "load nvidia with NVreg_CreateImexChannel0=1, and start nvidia-imex",
         )
     yield ok("IMEX channel 0 exists")
+
+
+def cuda_start(facts: Facts) -> Findings:
+    trial = need(facts.cuda)
+    outcome, devices = trial.outcome, facts.machine.devices
+    if outcome.library is None:
+        if facts.in_pod:
+            raise Skip("this pod has no libcuda; add `compute` to NVIDIA_DRIVER_CAPABILITIES")
+        cure = "install the driver's compute libraries, or check --driver-root"
+        yield fail(f"libcuda cannot be loaded: {outcome.error}", cure)
+    elif outcome.error:
+        yield fail(f"CUDA does not start: {outcome.error}", _cuda_cure(outcome, facts))
+    elif unlisted := [devices[gpu].name for gpu in trial.tried if gpu not in outcome.gpus]:
+        yield fail("CUDA does not list the GPU", "reset it; see the kernel's log", *unlisted)
+    untried = [gpu.name for gpu in facts.machine.gpus if gpu.id not in trial.tried]
+    left = f"; not tried on {', '.join(untried)}" if untried else ""
+    yield ok(f"CUDA starts on {len(trial.tried)} GPUs{left}")
+
+
+def _cuda_cure(outcome: CudaStart, facts: Facts) -> str:
+    library = PurePath(outcome.library or cuda.LIBRARY)
+    loaded = facts.kernel.nvidia_version if isinstance(facts.kernel, Kernel) else ""
+    module = f"the kernel module {loaded}".strip()
+    match outcome.code:
+        case cuda.SYSTEM_NOT_READY:
+            return f"the NVLink fabric is not ready: {fabric_cure(facts)}"
+        case cuda.DRIVER_MISMATCH if any("compat" in part for part in library.parts[-3:-1]):
+            return f"{library} is a stale compat library, unfit for {module}: {_DROP_COMPAT}"
+        case cuda.DRIVER_MISMATCH:
+            return (
+                f"{library} does not match {module}: reboot after a driver upgrade, "
+                "and look for stale compat libraries with `ldconfig -p`"
+            )
+        case cuda.COMPAT_NOT_SUPPORTED:
+            return (
+                f"{library} is newer than {module}, and these GPUs have no forward "
+                f"compatibility: {_DROP_COMPAT}; after a driver upgrade, reboot"
+            )
+    if isinstance(facts.kernel, Kernel) and "nvidia_uvm" not in facts.kernel.modules:
+        return "load nvidia_uvm (`nvidia-modprobe -u -c 0`), and look for Xids in the kernel's log"
+    return "look for Xids in the kernel's log; reset the GPUs or reboot the node"
+
+
+def peer_access(facts: Facts) -> Findings:
+    outcome, machine = need(facts.cuda).outcome, facts.machine
+    if not outcome.gpus:
+        raise Skip("CUDA did not start")
+    started = [gpu for gpu in machine.gpus if gpu.id in outcome.gpus]
+    # Only NVLink promises it: over PCIe, many GPUs and chipsets have none by design.
+    pairs = [(a, b) for a, b in itertools.combinations(started, 2) if machine.nvlinks(a.id, b.id)]
+    if not pairs:
+        raise Skip("NVLink joins no two of the GPUs that were tried")
+    denied = set(map(frozenset, outcome.no_peer_access))
+    if cut := [f"{a.name}-{b.name}" for a, b in pairs if {a.id, b.id} in denied]:
+        cure = "check `nvidia-smi nvlink -s` and Fabric Manager's log; reset the GPUs"
+        yield fail("NVLink joins them, but CUDA allows no peer access", cure, *cut)
+    yield ok(f"all {len(pairs)} NVLink pairs have peer access")

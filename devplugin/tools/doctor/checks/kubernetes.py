@@ -1,16 +1,19 @@
-"""What the plugin needs of the kubelet, the API server and the runtime."""
+"""Checks of what the plugin needs of the kubelet, the API server, the runtime and its config."""
 
 from fnmatch import fnmatchcase
 
+from devplugin.tools.doctor.checks.gpus import NO_NVML
 from devplugin.tools.doctor.facts import Facts, need
-from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
+from devplugin.tools.doctor.report import Findings, NotApplicable, Skip, fail, ok, warn
+from devplugin.topology.overlay import FLAT
 
-_WITHOUT = {
+_WITHOUT = {  # what is lost without access to each resource
     "pods": "the plugin must guess what else a container wants",
     "nodes": "the label devplugin/config is not seen",
     "events": "faults are not reported as Events",
     "configmaps": "edits of the config arrive late",
 }
+_HAVE_OWN_CHECKS = (*NO_NVML, FLAT, "uverbs", "rdma_cm", "gpus.handover.imex")
 
 
 def socket(facts: Facts) -> Findings:
@@ -41,10 +44,14 @@ def permissions(facts: Facts) -> Findings:
 
 
 def rivals(facts: Facts) -> Findings:
-    """The kubelet does not tell who registered a resource, so this goes by two signs."""
+    """Looks for another plugin with one of our resource names.
+
+    The kubelet does not tell who registered a resource, so this goes by socket names and by the IDs
+    in its checkpoint.
+    """
     folder, ours = need(facts.plugin_folder), facts.resources.advertised
     if not ours:
-        raise Moot("no resource is offered")
+        raise NotApplicable("no resource is offered")
     cure = "stop that plugin on this node, or give one of the two another resource name"
     for resource, advertised in ours.items():
         patterns = _socket_names(resource)
@@ -59,17 +66,20 @@ def rivals(facts: Facts) -> Findings:
 
 
 def _socket_names(resource: str) -> list[str]:
-    """As the plugins of Mellanox, the SR-IOV group, NVIDIA and GKE name theirs."""
+    """Lists the socket names that Mellanox, SR-IOV, NVIDIA and GKE plugins give a resource."""
     domain, _, name = resource.partition("/")
     names = [f"{name}.sock", f"{domain}_{name}.sock"]
-    names += [f"nvidia-{name}.sock"] * (domain == "nvidia.com")
-    return names + ["nvidia.sock", "nvidiaGPU*.sock"] * (resource == "nvidia.com/gpu")
+    if domain == "nvidia.com":
+        names.append(f"nvidia-{name}.sock")
+    if resource == "nvidia.com/gpu":
+        names += ["nvidia.sock", "nvidiaGPU*.sock"]
+    return names
 
 
 def char_links(facts: Facts) -> Findings:
     facts.gpus()
     if facts.in_job:
-        raise Moot("a job's pod does not see the host's /dev/char")
+        raise NotApplicable("a job's pod does not see the host's /dev/char")
     if not (links := need(facts.kernel).char_links):
         raise Skip("the device root has no character devices of NVIDIA's")
     if missing := [node for node, linked in links.items() if not linked]:
@@ -79,3 +89,12 @@ def char_links(facts: Facts) -> Findings:
             *missing,
         )
     yield ok("/dev/char links to NVIDIA's nodes")
+
+
+def plugin_warnings(facts: Facts) -> Findings:
+    """Passes on those of the plugin's own warnings that no other check covers."""
+    for text in facts.resources.warnings:
+        if not any(part in text for part in _HAVE_OWN_CHECKS):
+            seen, _, cure = text.rstrip(".").partition("; ")
+            yield warn(seen, cure or "see `devplugin topo`")
+    yield ok("discovery and the config give no other warning")

@@ -1,7 +1,8 @@
-"""Interfaces, and what to tell NCCL on the host's network."""
+"""Checks of the host's interfaces, with advice on what to tell NCCL on the host's network."""
 
 import ipaddress
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median_high
 
@@ -9,24 +10,12 @@ from devplugin.edits.nics import nccl_selection
 from devplugin.model import LinkLayer, Nic
 from devplugin.tools.doctor.checks.rdma import label
 from devplugin.tools.doctor.facts import Facts, Interface, need
-from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
+from devplugin.tools.doctor.report import Findings, NotApplicable, Skip, fail, ok, warn
 
-_NODE_LOCAL = (
-    *(
-        "podman",
-        "nerdctl",
-        "docker",
-        "virbr",
-        "veth",
-        "dummy",
-        "tun",
-        "tap",
-        "tailscale",
-        "tmfifo",
-        "usb",
-    ),
-    *("cni", "cali", "cilium", "lxc", "flannel", "vxlan", "genev", "weave", "antrea", "ovn"),
-    *("ovs", "kube-", "nodelocaldns", "eni", "gke", "azv"),
+# The prefixes of interfaces that other nodes cannot reach, such as those of runtimes and CNIs.
+_NODE_LOCAL = re.compile(
+    "podman|nerdctl|docker|virbr|veth|dummy|tun|tap|tailscale|tmfifo|usb|cni|cali|cilium|lxc"
+    "|flannel|vxlan|genev|weave|antrea|ovn|ovs|kube-|nodelocaldns|eni|gke|azv"
 )
 _LOOPBACK_OR_DOCKER_BRIDGE = re.compile(r"lo|br-[0-9a-f]{12}")
 _TUNNELS = "vxlan", "geneve", "wireguard"
@@ -51,7 +40,7 @@ def interfaces(facts: Facts) -> Findings:
 
 
 def _backed_by(nic: Nic, known: Mapping[str, Interface]) -> list[str]:
-    """Its own interfaces, then the bonds and VLANs on top of them."""
+    """Lists a NIC's own interfaces, then the bonds and VLANs on top of them."""
     names = [name for name in nic.netdevs if name in known]
     for name in names:
         uppers = (each for each in known.values() if name in each.lower)
@@ -67,7 +56,7 @@ def socket_ifname(facts: Facts) -> Findings:
     usable = [
         name
         for name in up
-        if not name.startswith(_NODE_LOCAL)
+        if not _NODE_LOCAL.match(name)
         and not _LOOPBACK_OR_DOCKER_BRIDGE.fullmatch(name)
         and known[name].kind not in _TUNNELS
         and not ipaddress.ip_address(addresses.by_interface[name]).is_link_local
@@ -94,14 +83,16 @@ def ib_hca(facts: Facts) -> Findings:
     nics, rails = facts.nics(), facts.rails()
     active = [(nic, port) for nic in nics for port in nic.ports if port.active]
     if all(nic.driver == "efa" for nic in nics):
-        raise Moot("EFA is reached through libfabric, not NCCL_IB_HCA")
+        raise NotApplicable("EFA is reached through libfabric, not NCCL_IB_HCA")
     if not active:
         raise Skip("no port is active")
     if all(map(facts.near_nics, facts.machine.gpus)):
         active = [(nic, port) for nic, port in active if nic.id in rails] or active
     # One link layer, the one that carries most: NCCL cannot join the two kinds.
-    layers = [port.link_layer for _, port in active]
-    layer = max(layers, key=lambda x: sum(p.rate_gbps for _, p in active if p.link_layer is x))
+    gbps = defaultdict[LinkLayer | None, float](float)
+    for _, port in active:
+        gbps[port.link_layer] += port.rate_gbps
+    layer = max(gbps, key=lambda each: gbps[each])
     best = ",".join(label(nic, port) for nic, port in active if port.link_layer is layer)
     advice = f"outside the plugin's pods, set NCCL_IB_HCA=={best}"
     if value := facts.nccl_env.get("NCCL_IB_HCA"):

@@ -1,12 +1,13 @@
-"""RDMA ports, and what a process needs in order to use them."""
+"""Checks of the RDMA ports, and of what a process needs in order to use them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from ipaddress import IPv6Address
 
 from devplugin.health import findings as health
 from devplugin.model import Nic, Port
-from devplugin.tools.doctor.facts import Facts, Kernel, Unknown, need
-from devplugin.tools.doctor.findings import Findings, Moot, Skip, fail, ok, warn
+from devplugin.tools.doctor.facts import Facts, Kernel, UnknownFact, need
+from devplugin.tools.doctor.report import Findings, NotApplicable, Skip, fail, ok, warn
 
 COUNTER_LIMITS = {
     "link_downed": 10,
@@ -42,8 +43,13 @@ def ports(facts: Facts) -> Findings:
 
 
 def _may_be_spare(facts: Facts, nic: Nic, port: Port) -> bool:
-    """It has not been seen to go down, and its card, or every GPU, has another that is up."""
-    detail = None if isinstance(facts.ports, Unknown) else facts.ports.get((nic.id, port.number))
+    """Whether a port that is down may simply never have been cabled.
+
+    It has not been seen to go down, and its card, or every GPU, has another that is up.
+    """
+    detail = (
+        None if isinstance(facts.ports, UnknownFact) else facts.ports.get((nic.id, port.number))
+    )
     if port.state != "DOWN" or (detail and detail.counters.get("link_downed")):
         return False
     if _is_up(nic):
@@ -51,7 +57,7 @@ def _may_be_spare(facts: Facts, nic: Nic, port: Port) -> bool:
     near = [facts.near_nics(gpu) for gpu in facts.machine.gpus]
     if near and all(nic not in nics and any(map(_is_up, nics)) for nics in near):
         return True
-    slot = (nic.pci_address or "")[:-1]
+    slot = (nic.pci_address or "")[:-1]  # without the function's number
     card = (each for each in facts.machine.nics if slot and (each.pci_address or "")[:-1] == slot)
     return any(map(_is_up, card))
 
@@ -90,10 +96,9 @@ def link_layers(facts: Facts) -> Findings:
         if (layers := {layer for nic in facts.near_nics(gpu) for layer in nic.link_layers})
     }
     if not near:
-        raise Moot("no NIC of a known link layer is near a GPU")
-    usual = max(
-        sorted(set().union(*near.values())), key=lambda x: sum(x in n for n in near.values())
-    )
+        raise NotApplicable("no NIC of a known link layer is near a GPU")
+    gpus_near = Counter(layer for layers in near.values() for layer in layers)
+    usual = max(sorted(gpus_near), key=lambda layer: gpus_near[layer])
     if odd := [gpu for gpu, layers in near.items() if usual not in layers]:
         cure = "set the port's type (mlxconfig LINK_TYPE_P1); NCCL cannot join the two kinds"
         yield warn(f"no near NIC is {usual}, as the other GPUs' are", cure, *odd)
@@ -104,7 +109,7 @@ def error_counters(facts: Facts) -> Findings:
     nics, details = facts.nics(), need(facts.ports)
     counted = {label(n, p): details[n.id, p.number].counters for n in nics for p in n.ports}
     if not any(counted.values()):
-        raise Moot("these NICs have no error counters")
+        raise NotApplicable("these NICs have no error counters")
     for name, counters in counted.items():
         if high := [f"{c} is {n}" for c, n in counters.items() if n >= COUNTER_LIMITS[c]]:
             cure = "if it still rises, clean or replace the cable or its transceiver"
@@ -124,7 +129,7 @@ def gids(facts: Facts) -> Findings:
         and not detail.virtual
     ]
     if not tables:
-        raise Moot("no active RoCE port has a GID table of the host's")
+        raise NotApplicable("no active RoCE port has a GID table of the host's")
     for nic, port, table in tables:
         if _has_address(table):
             continue
@@ -135,7 +140,7 @@ def gids(facts: Facts) -> Findings:
             continue
         # Where most siblings have no address either, pods probably bring their own.
         alike = [_has_address(other) for each, _, other in tables if each.model == nic.model]
-        say = fail if sum(alike) * 2 >= len(alike) else warn
+        say = fail if 2 * sum(alike) >= len(alike) else warn
         cure = f"give its interface an IP address, unless pods bring their own; {_EXCLUDE}"
         yield say("its only RoCE v2 GIDs are link-local", cure, label(nic, port))
     yield ok("every RoCE port has a v2 GID with an IP address")

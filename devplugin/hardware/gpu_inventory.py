@@ -1,43 +1,121 @@
-"""Every GPU that we know of, with the last that was heard of it. GPUs go by their ID."""
+"""Turns NVML's readings into GPUs and NVLinks, and remembers the GPUs that stop answering."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from devplugin.hardware.messages import GpuFailure, GpuReading
-from devplugin.hardware.nvlink import Wiring
+from devplugin.hardware.nvml_messages import FarEnd, GpuFailure, GpuReading, NvLink
 from devplugin.hardware.pci import PciTree
 from devplugin.model import Gpu, Machine, Vitals
 
+_NVSWITCH_CLASS, _DISPLAY_CLASSES = "0x0680", "0x03"
 _MAX_MISSING = 64
 
 
+class _Wiring:
+    """Counts the NVLinks between GPUs, from the far end of each link.
+
+    A link is direct, switched or untraced. GPUs go by their NVML index.
+    """
+
+    def __init__(self, readings: Sequence[GpuReading], tree: PciTree) -> None:
+        self._readings = readings
+        self._direct = Counter[tuple[int, int]]()
+        self._switched = Counter[int]()
+        self._untraced = Counter[int]()
+        self._peers: Mapping[int, frozenset[int]] = {}
+        self._in_mig_mode = {gpu.index for gpu in readings if gpu.mig}
+        index_at = {at: gpu.index for gpu in readings if (at := gpu.identity.pci_address)}
+        for gpu in readings:
+            for link in gpu.links:
+                far_end = _far_end(link, tree)
+                if link.pci_address in index_at:
+                    self._direct[gpu.index, index_at[link.pci_address]] += 1
+                elif far_end is FarEnd.SWITCH:
+                    self._switched[gpu.index] += 1
+                elif far_end is FarEnd.UNKNOWN:
+                    self._untraced[gpu.index] += 1
+
+    def in_doubt(self) -> list[int]:
+        """The GPUs whose peers NVML has to be asked for."""
+        return sorted(self._untraced + self._switched) if self._untraced else []
+
+    def settle(self, peers: Mapping[int, frozenset[int]], warnings: list[str]) -> None:
+        """Takes NVML's peers for the GPUs in doubt, and warns of links that stay unknown."""
+        self._peers = peers
+        troubled: dict[str, list[str]] = {}
+        for gpu in self._readings:
+            causes = set(gpu.link_errors)
+            if self._untraced[gpu.index] and not peers.get(gpu.index):
+                causes.add("their far ends are unknown")
+            for cause in sorted(causes):
+                troubled.setdefault(cause, []).append(f"GPU{gpu.index}")
+        warnings += (
+            f"NVLinks of {', '.join(names)} cannot be read ({cause}), so placement ignores them."
+            for cause, names in troubled.items()
+        )
+
+    def cut_by_mig(self) -> set[int]:
+        """The GPUs that may have lost links to MIG mode: their own, or a direct peer's."""
+        if self._in_mig_mode and not (self._switched or self._untraced):
+            return {gpu.index for gpu in self._readings}  # a link that is down names no peer
+        return self._in_mig_mode
+
+    def between(self, a: int, b: int) -> int:
+        """Returns the number of NVLinks that join two GPUs."""
+        if self._in_mig_mode & {a, b}:
+            return 0
+        shared = self._switched
+        if b in self._peers.get(a, ()) or a in self._peers.get(b, ()):
+            shared = self._switched + self._untraced
+        # Both ends see a direct link, but one of them may be unable to say so.
+        return max(self._direct[a, b], self._direct[b, a]) + min(shared[a], shared[b])
+
+
+def _far_end(link: NvLink, tree: PciTree) -> FarEnd:
+    if link.far_end is FarEnd.GPU and not link.pci_address:
+        return FarEnd.UNKNOWN
+    if link.far_end is not FarEnd.UNKNOWN:
+        return link.far_end
+    # Older drivers cannot give the type, but the PCI class does.
+    pci_class = tree.pci_class(link.pci_address)
+    if pci_class.startswith(_NVSWITCH_CLASS):
+        return FarEnd.SWITCH
+    return FarEnd.GPU if pci_class.startswith(_DISPLAY_CLASSES) else FarEnd.UNKNOWN
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Survey:
+class GpuSurvey:
     """The GPUs that one NVML child has read, placed on the PCI tree."""
 
     gpus: tuple[Gpu, ...] = ()
     nvlinks: tuple[tuple[frozenset[str], int], ...] = ()
+    """The number of links between each pair of IDs."""
     in_doubt: tuple[int, ...] = ()
+    """The indexes of the GPUs whose peers NVML has to be asked for."""
     cut_by_mig: frozenset[int] = frozenset()
+    """The indexes of the GPUs that may have lost links to MIG mode."""
     warnings: tuple[str, ...] = ()
 
 
 def survey(
     readings: Sequence[GpuReading], peers: Mapping[int, frozenset[int]], tree: PciTree
-) -> Survey:
+) -> GpuSurvey:
+    """Places the GPUs that NVML has read on the PCI tree, and counts their NVLinks."""
     warnings: list[str] = []
     unique: dict[str, GpuReading] = {}
     for reading in readings:
-        if (first := unique.setdefault(reading.identity.uuid, reading)) is not reading:
+        first = unique.setdefault(reading.identity.uuid, reading)
+        if first is not reading:
             warnings.append(
                 f"GPU{reading.index} is left out: it has the same UUID as GPU{first.index}."
             )
-    wiring = Wiring(list(unique.values()), tree)
+    wiring = _Wiring(list(unique.values()), tree)
     wiring.settle(peers, warnings)
     gpus = tuple(_placed(reading, tree, warnings) for reading in unique.values())
     warnings += _mig_warnings(unique.values())
-    return Survey(
+    return GpuSurvey(
         gpus=gpus,
         nvlinks=tuple(
             (frozenset((a.id, b.id)), wiring.between(a.index, b.index))
@@ -84,7 +162,12 @@ def _placed(reading: GpuReading, tree: PciTree, warnings: list[str]) -> Gpu:
     )
 
 
-class GpuRoster:
+class GpuInventory:
+    """Every GPU that we know of, by ID, with its last vitals.
+
+    A GPU that NVML no longer lists stays as `missing`, until it is forgotten or replaced.
+    """
+
     def __init__(self, known: Machine, vitals: Mapping[str, Vitals]) -> None:
         self.gpus = {gpu.id: gpu for gpu in known.gpus}
         self.nvlinks = {
@@ -95,9 +178,13 @@ class GpuRoster:
         self.warnings: tuple[str, ...] = ()
 
     def update(
-        self, found: Survey, vitals: Mapping[int, Vitals], troubles: Mapping[int, GpuFailure]
+        self, found: GpuSurvey, vitals: Mapping[int, Vitals], troubles: Mapping[int, GpuFailure]
     ) -> None:
-        """`vitals` and `troubles` go by index; a troubled index may never have named its GPU."""
+        """Takes in a survey. `vitals` and `troubles` go by NVML's index.
+
+        A troubled index may never have given its UUID. It is then matched to a known GPU that the
+        survey lacks.
+        """
         unseen = self._unseen(found.gpus)
         nameless = {index: each for index, each in troubles.items() if index not in vitals}
         # Whichever is which, all of these GPUs are unwell, so a wrong guess costs little.
@@ -126,7 +213,10 @@ class GpuRoster:
         self._drop(set(self.missing[:-_MAX_MISSING]))
 
     def _unseen(self, live: Sequence[Gpu]) -> list[Gpu]:
-        """Those that no live GPU is or has replaced, without what a live one now goes by."""
+        """Lists the known GPUs that no live one is or has replaced.
+
+        Each loses its name and its minor number if a live GPU now has them.
+        """
         places = {gpu.id for gpu in live} | {gpu.pci_address for gpu in live if gpu.pci_address}
         names, minors = {gpu.name for gpu in live}, {gpu.minor for gpu in live}
         return [
@@ -140,13 +230,16 @@ class GpuRoster:
         ]
 
     def doubt_all(self, error: str) -> None:
+        """Marks every GPU with this error."""
         self.vitals = {gpu_id: replace(old, error=error) for gpu_id, old in self.vitals.items()}
 
     def accept_nvlinks(self, gpu_id: str) -> None:
+        """Takes a GPU's active NVLinks for all that it should have."""
         if old := self.vitals.get(gpu_id):
             self.vitals[gpu_id] = replace(old, most_nvlinks=old.nvlinks)
 
     def forget(self, gpu_id: str) -> None:
+        """Drops a GPU if it is missing."""
         if gpu_id in self.missing:
             self._drop({gpu_id})
 

@@ -1,4 +1,4 @@
-"""What the kubelet and the API server say. Other plugins' sockets are never spoken to."""
+"""Gathers facts from the kubelet and the API server. Other plugins' sockets are never spoken to."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from devplugin.node.holders import possibly_held, read_allocations
 from devplugin.node.timeouts import NodeTimeouts
 from devplugin.system.files import read_text
 from devplugin.system.sockets import is_dead
-from devplugin.tools.doctor.facts import NO_KUBELET, Holders, PluginFolder, Unknown
+from devplugin.tools.doctor.facts import NO_KUBELET, Holders, PluginFolder, UnknownFact
 
 PERMISSIONS = {"pods": ("get", "list", "watch"), "nodes": ("list", "watch"), "events": ("create",)}
 CONFIG_MAP_VERBS = "list", "watch"
@@ -39,22 +39,23 @@ class _Review(msgspec.Struct):
     status: _Verdict
 
 
-def out_of_reach(kubelet_dir: Path, proc: Path) -> Unknown | None:
-    """Why the kubelet cannot be judged from here."""
+def out_of_reach(kubelet_dir: Path, proc: Path) -> UnknownFact | None:
+    """Says why the kubelet cannot be judged from here, or returns None if it can."""
     try:
         present = {"device-plugins", "pod-resources"} & {p.name for p in kubelet_dir.iterdir()}
     except (FileNotFoundError, NotADirectoryError):
         present = set()
     except PermissionError:
-        present = {""}
+        present = {""}  # the folder itself, which the next step then finds closed
     if not all(os.access(kubelet_dir / name, os.R_OK | os.X_OK) for name in present):
-        return Unknown(f"{kubelet_dir} may not be read; run as root")
+        return UnknownFact(f"{kubelet_dir} may not be read; run as root")
     if not present and kubelet_runs(proc):
-        return Unknown(f"a kubelet runs, but not in {kubelet_dir}; correct --kubelet-dir")
+        return UnknownFact(f"a kubelet runs, but not in {kubelet_dir}; correct --kubelet-dir")
     return None if present else NO_KUBELET
 
 
 def plugin_folder(folder: Folder, resources: Iterable[str]) -> PluginFolder:
+    """Looks at the live sockets in the plugin folder, and at the kubelet's checkpoint."""
     live = folder.listening() if folder.path.exists() else set()
     others = {name for name in live if not name.startswith("devplugin-")}
     # Mellanox's and the SR-IOV group's plugins serve there, whenever that folder exists.
@@ -84,10 +85,10 @@ async def holders(machine: Machine, kubelet_dir: Path, state_dir: Path, seconds:
 
 async def permissions(
     api: Api | None, config_map: tuple[str, str] | None, seconds: float
-) -> dict[tuple[str, str], bool] | Unknown:
-    """An access review is a question: the API server stores nothing."""
+) -> dict[tuple[str, str], bool] | UnknownFact:
+    """Asks whether we may do each thing that the plugin does. Access reviews store nothing."""
     if api is None:
-        return Unknown("no API server was given")
+        return UnknownFact("no API server was given")
     asked = [{"resource": r, "verb": verb} for r, verbs in PERMISSIONS.items() for verb in verbs]
     if config_map:
         own = {"resource": "configmaps", "namespace": config_map[0], "name": config_map[1]}
@@ -105,5 +106,7 @@ async def permissions(
                 verdict = msgspec.json.decode(answer, type=_Review).status
                 allowed[attributes["resource"], attributes["verb"]] = verdict.allowed
     except (ApiError, msgspec.DecodeError, TimeoutError) as error:
-        return Unknown(f"the API server reviews no access: {str(error) or 'it gives no answer'}")
+        return UnknownFact(
+            f"the API server reviews no access: {str(error) or 'it gives no answer'}"
+        )
     return allowed

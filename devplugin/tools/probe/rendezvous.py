@@ -1,41 +1,132 @@
-"""Connects every host to every other, whenever each starts. That is also the test of TCP."""
+"""The hosts of a matrix: which of them this one is, and how each connects to every other.
+
+Hosts may start at different times. That they connect is also the test of TCP.
+"""
 
 import asyncio
 import contextlib
+import hashlib
+import ipaddress
 import os
-from collections.abc import AsyncIterator, Sequence
+import re
+import socket
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address
 
 from devplugin.model import InputError
-from devplugin.tools.probe import link, roster
-from devplugin.tools.probe.link import Hello, Link, Lost, Welcome
+from devplugin.tools.probe import link
+from devplugin.tools.probe.link import MAX_HOSTS, Hello, Lost, PeerLink, Welcome
 from devplugin.tools.probe.results import Blocked, Obstacle
-from devplugin.tools.probe.roster import Host
 
-_REDIAL_S, _DIAL_S = 0.25, 5
+DEFAULT_PORT = 9420
+_ENTRY = re.compile(
+    r"(?:\[(?P<v6>[0-9a-f:.]{2,45})\]|(?P<name>[a-z0-9_][a-z0-9_.-]{0,252}))(?::(?P<port>[0-9]{1,5}))?"
+)
+
 _UNREACHABLE = "Start the probe there too, raise --wait, or open the port between the two hosts."
 _DISAGREED = Obstacle(
     "it has another list of hosts, or another version", "Give every host the same --peers."
 )
 
 
+@dataclass(frozen=True, order=True)
+class Host:
+    """One entry of --peers."""
+
+    name: str
+    port: int = DEFAULT_PORT
+
+    def __str__(self) -> str:
+        if self.port == DEFAULT_PORT:
+            return self.name
+        return f"[{self.name}]:{self.port}" if ":" in self.name else f"{self.name}:{self.port}"
+
+    async def addresses(self) -> list[str]:
+        """Resolves the host's name. Raises OSError."""
+        with contextlib.suppress(ValueError):
+            return [str(ipaddress.ip_address(self.name))]
+        loop = asyncio.get_running_loop()
+        found = await loop.getaddrinfo(self.name, None, type=socket.SOCK_STREAM)
+        return list(dict.fromkeys(str(each[4][0]) for each in found))
+
+
+def parse_host(text: str, flag: str) -> Host:
+    with contextlib.suppress(ValueError):
+        return Host(str(ipaddress.ip_address(text)))
+    match = _ENTRY.fullmatch(text.lower())
+    port = int(match["port"] or DEFAULT_PORT) if match else 0
+    with contextlib.suppress(ValueError):
+        if match and 0 < port < 1 << 16:
+            name = match["name"] or str(ipaddress.IPv6Address(match["v6"]))
+            name.encode("idna")  # as the resolver will; an empty or overlong label raises
+            return Host(name, port)
+    raise InputError(f"{flag}: {text[:80]!r} is not HOST, HOST:PORT or [IPv6]:PORT")
+
+
+def parse_hosts(words: Iterable[str], own: Host | None) -> tuple[Host, ...]:
+    hosts = sorted({parse_host(word, "--peers") for word in words} | ({own} if own else set()))
+    if len(hosts) == 1:
+        raise InputError("--peers: a matrix needs two hosts; list them all, this one included")
+    if len(hosts) > MAX_HOSTS:
+        raise InputError(f"--peers: more than the limit of {MAX_HOSTS} hosts; run it in groups")
+    return tuple(hosts)
+
+
+def digest(hosts: Sequence[Host]) -> str:
+    """Returns a digest of the list of hosts, by which peers check that theirs is the same."""
+    return hashlib.sha256(" ".join(map(str, hosts)).encode()).hexdigest()
+
+
+def partners(hosts: Sequence[Host], own: Host) -> list[Host]:
+    """This host's partners, round by round.
+
+    Hosts i and j meet in round (i + j) mod n, in which nobody has a second partner. All follow
+    one order of rounds, so the earliest pair can always go ahead: none waits in a ring.
+    """
+    place = hosts.index(own)
+    by_round = (hosts[(round_ - place) % len(hosts)] for round_ in range(len(hosts)))
+    return [host for host in by_round if host != own]
+
+
+async def local_address(host: Host) -> str | None:
+    """Returns the host's address if it is one of ours. Binding tells, and sends nothing."""
+    with contextlib.suppress(OSError):
+        for address in await host.addresses():
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            with contextlib.suppress(OSError), socket.socket(family) as trial:
+                trial.bind((address, 0))
+                if not ipaddress.ip_address(address).is_unspecified:
+                    return address
+    return None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Peers:
+    """The hosts of a matrix, this one included, and the time limits between them."""
+
     hosts: Sequence[Host]
     own: Host | None = None
     wait_s: float = 120
     """For the others to start."""
     deadline_s: float = 3600
     """For the whole matrix."""
+    dial_s: float = 5
+    """For one attempt to connect."""
+    redial_s: float = 0.25
+    """Between two such attempts."""
+    heartbeat_s: float = 0.5
+    """Between two signs of life to each peer."""
 
 
-class Meeting:
+class Rendezvous:
+    """This host's connections to its peers. Only a listed peer is let in, and only once."""
+
     def __init__(self, peers: Peers, own: Host, address: str, timeout_s: float) -> None:
         self.own, self._address = own, address
         self._peers, self._timeout_s = peers, timeout_s
         self._until = asyncio.get_running_loop().time() + peers.wait_s
-        self._hello = Hello(link.PROTOCOL, str(own), roster.digest(peers.hosts))
+        self._hello = Hello(link.PROTOCOL, str(own), digest(peers.hosts))
         self._known: dict[str, list[str]] = {str(h): [] for h in peers.hosts if h != own}
         """Each peer's addresses. In a Job, a name resolves only once its pod runs."""
         self._callers = {name: asyncio.Future[asyncio.StreamReader]() for name in self._known}
@@ -44,24 +135,25 @@ class Meeting:
         self._writers: set[asyncio.StreamWriter] = set()
 
     async def reached(self, host: Host) -> asyncio.StreamWriter:
-        """Raises Blocked."""
+        """Waits until our call to `host` is accepted. Raises Blocked."""
         if isinstance(outcome := await self._dials[host], Obstacle):
             raise Blocked(outcome)
         return outcome
 
-    async def link(self, host: Host) -> Link:
-        """Raises Blocked."""
+    async def link(self, host: Host) -> PeerLink:
+        """Waits until both hosts have called each other. Raises Blocked."""
         writer = await self.reached(host)
         # One that welcomed us at the last moment still needs the time to call back.
-        left = max(self._until - asyncio.get_running_loop().time(), _DIAL_S)
+        left = max(self._until - asyncio.get_running_loop().time(), self._peers.dial_s)
         called, _ = await asyncio.wait([self._callers[str(host)]], timeout=left)
         if not called:
             writer.close()
             raise Blocked(Obstacle("it accepts connections, but made none to us", _UNREACHABLE))
-        return Link(called.pop().result(), writer, self._timeout_s)
+        return PeerLink(called.pop().result(), writer, self._timeout_s)
 
     @contextlib.asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
+    async def connecting(self) -> AsyncIterator[None]:
+        """Listens for the peers and dials them in the background; on exit, hangs up."""
         try:
             server = await asyncio.start_server(
                 self._accept, self._address, self.own.port, limit=link.MAX_LINE_BYTES
@@ -70,7 +162,7 @@ class Meeting:
             raise InputError(
                 f"--peers: cannot listen as {self.own}: {_cause(error)}; give it another port"
             ) from None
-        for host in roster.turns(self._peers.hosts, self.own):
+        for host in partners(self._peers.hosts, self.own):
             self._dials[host] = asyncio.create_task(self._dial(host))
         try:
             yield
@@ -100,7 +192,7 @@ class Meeting:
         if awaited:
             self._tasks.append(asyncio.create_task(self._greet(reader, writer, awaited)))
         else:
-            writer.close()  # unread
+            writer.close()  # a stranger, or a second call: nothing that it sent is read
 
     async def _greet(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, awaited: set[str]
@@ -130,7 +222,7 @@ class Meeting:
                         cause = _cause(error)
                     except Lost as error:
                         cause = f"it {error}; is this host among its --peers?"
-                    await asyncio.sleep(_REDIAL_S)
+                    await asyncio.sleep(self._peers.redial_s)
         return Obstacle(f"not reached in {self._peers.wait_s:g} s: {cause}", _UNREACHABLE)
 
     async def _call(self, host: Host) -> asyncio.StreamWriter | Obstacle:
@@ -138,7 +230,7 @@ class Meeting:
         alike = [each for each in addresses if (":" in each) == (":" in self._address)]
         if not alike:
             return Obstacle("it has no address of this host's family", "List addresses in --peers.")
-        async with asyncio.timeout(_DIAL_S):
+        async with asyncio.timeout(self._peers.dial_s):
             # From the address that the peer knows us by, or it would not let us in.
             reader, writer = await asyncio.open_connection(
                 alike[0], host.port, local_addr=(self._address, 0)
@@ -150,25 +242,25 @@ class Meeting:
                 return _DISAGREED
             undo.pop_all()
         self._writers.add(writer)
-        self._tasks.append(asyncio.create_task(link.beat(writer)))
+        self._tasks.append(asyncio.create_task(link.heartbeat(writer, self._peers.heartbeat_s)))
         return writer
 
 
-async def convene(peers: Peers, timeout_s: float) -> Meeting:
+async def find_self(peers: Peers, timeout_s: float) -> Rendezvous:
     """Finds this host among the peers. Given by name, it may take a while to resolve."""
     hosts = [peers.own] if peers.own else peers.hosts
     ours: list[tuple[Host, str]] = []
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(peers.wait_s):
             while True:
-                found = await asyncio.gather(*map(roster.local_address, hosts))
+                found = await asyncio.gather(*map(local_address, hosts))
                 ours = [(host, at) for host, at in zip(hosts, found, strict=True) if at]
                 if ours or not peers.own or await _is_elsewhere(peers.own):
                     break
-                await asyncio.sleep(_REDIAL_S)
+                await asyncio.sleep(peers.redial_s)
     if len(ours) == 1:
         await _refuse_loopback(*ours[0], peers)
-        return Meeting(peers, *ours[0], timeout_s)
+        return Rendezvous(peers, *ours[0], timeout_s)
     if peers.own:
         raise InputError(f"--self: {peers.own} is not an address of this host; give one that is")
     how_many = "several are" if ours else "none is"
@@ -176,7 +268,10 @@ async def convene(peers: Peers, timeout_s: float) -> Meeting:
 
 
 async def _refuse_loopback(own: Host, address: str, peers: Peers) -> None:
-    """Debian's and Ubuntu's /etc/hosts give a host's own name the address 127.0.1.1."""
+    """Raises InputError if this host's name means loopback here, and a peer is remote.
+
+    Debian's and Ubuntu's /etc/hosts give a host's own name the address 127.0.1.1.
+    """
     if not ip_address(address).is_loopback:
         return
     for host in peers.hosts:
@@ -189,9 +284,9 @@ async def _refuse_loopback(own: Host, address: str, peers: Peers) -> None:
 
 
 async def _is_elsewhere(host: Host) -> bool:
-    """Waiting will not mend that."""
+    """Whether the name resolves to another machine, which waiting will not mend."""
     with contextlib.suppress(OSError):
-        return bool(await host.addresses()) and not await roster.local_address(host)
+        return bool(await host.addresses()) and not await local_address(host)
     return False
 
 

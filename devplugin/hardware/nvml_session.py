@@ -1,42 +1,47 @@
-"""What one NVML child has said so far, and what its silences mean. GPUs go by their index."""
+"""What one NVML child has reported so far, and what its silences and crashes mean."""
 
 from collections.abc import Collection
 from time import monotonic
 
-from devplugin.hardware.messages import (
+from devplugin.hardware.nvml_messages import (
     EventsFail,
     FindPeers,
+    FirstPoll,
     GpuCount,
     GpuFailure,
     GpuReading,
-    Peers,
-    Report,
-    Turn,
+    NvLinkPeers,
+    NvmlReport,
+    PollPlan,
 )
+from devplugin.hardware.settings import HardwareTimeouts
 
 
-class Session:
+class NvmlSession:
+    """The parent's record of one child's reports. GPUs go by their NVML index."""
+
     def __init__(self, call_s: float, straggler_s: float) -> None:
         self._call_s, self._straggler_s = call_s, straggler_s
-        self.started = self.useful_at = monotonic()
+        self._started = self.useful_at = monotonic()
         self.count = 0
         self.readings: dict[int, GpuReading] = {}
         """The latest of each GPU, however old."""
         self.peers: dict[int, frozenset[int]] = {}
         self.event_error: str | None = None
-        self._turn: int | None = None
+        self._first_poll: int | None = None
         self._failures: dict[int, GpuFailure] = {}
         self._asked: dict[int, object] = {}
         self._unanswered: set[int] = set()
         self._complete = False
-        self._last_answer = self._last_newcomer = self.started
+        self._last_answer = self._last_newcomer = self._started
         # A GPU's silence is timed by a clock that runs only while NVML answers for others.
         # By the wall clock, a stall of all would look like the fault of the first to fall silent.
         self._clock = 0.0
         self._heard_at: dict[int, float] = {}
         self._read_at: dict[int, float] = {}
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: NvmlReport) -> None:
+        """Takes in one report."""
         match report:
             case GpuCount(count):
                 if not self.count:
@@ -44,8 +49,8 @@ class Session:
                 elif count == 1:  # with no sibling, only this shows that NVML itself is alive
                     self._tick()
                 self.count = count
-            case Turn(index):
-                self._turn = index
+            case FirstPoll(index):
+                self._first_poll = index
             case GpuReading(index):
                 if index not in self.readings:
                     self._last_newcomer = monotonic()
@@ -56,7 +61,7 @@ class Session:
                 self._heard_at[index] = self._tick()
                 if index not in self._failures or not self._failures[index].lost:
                     self._failures[index] = report
-            case Peers(index, peers):
+            case NvLinkPeers(index, peers):
                 self.peers[index] = peers
                 self._unanswered.discard(index)
             case EventsFail(reason):
@@ -70,24 +75,26 @@ class Session:
 
     @property
     def age_s(self) -> float:
-        return monotonic() - self.started
+        return monotonic() - self._started
 
     def suspect(self) -> int | None:
-        """The GPU whose turn it is, until it answers."""
-        return None if self._turn in self._heard_at else self._turn
+        """Returns the GPU to blame for a crash now: the one whose first poll is under way."""
+        return None if self._first_poll in self._heard_at else self._first_poll
 
     def stalled(self) -> bool:
+        """Whether NVML has been silent about every GPU for longer than a call may take."""
         return monotonic() - self._last_answer > self._call_s
 
-    def roll_called(self) -> bool:
-        """Every GPU has answered, or has had its time."""
+    def all_heard(self) -> bool:
+        """Whether every GPU has answered, or has had its time."""
         if self.readings and monotonic() - self._last_newcomer > self._straggler_s:
             self._complete = True
-        return self._complete or 0 < self.count == len(self._heard_at) or self._overdue(0)
+        all_answered = self.count > 0 and len(self._heard_at) == self.count
+        return self._complete or all_answered or self._overdue(0)
 
     def complete(self) -> bool:
-        """Nothing more is worth waiting for. Once true, it stays so."""
-        if self.roll_called() and not self._unanswered:
+        """Whether nothing more is worth waiting for. Once true, it stays so."""
+        if self.all_heard() and not self._unanswered:
             self._complete = True
         return self._complete
 
@@ -95,7 +102,10 @@ class Session:
         return self._clock - since > self._call_s
 
     def troubles(self) -> dict[int, GpuFailure]:
-        """A GPU that has been read is forgiven a passing failure, unless it is lost."""
+        """Returns what is wrong with each GPU that fails or is silent.
+
+        A GPU that has been read is forgiven a passing failure, unless it is lost.
+        """
         troubles = {}
         for index in range(self.count):
             failure = self._failures.get(index)
@@ -107,11 +117,41 @@ class Session:
     def all_troubled(self) -> bool:
         return self.complete() and len(self.troubles()) == self.count
 
-    def questions(self, in_doubt: Collection[int]) -> list[FindPeers]:
-        """For the GPUs whose peers may have changed since they were asked; one at a time each."""
+    def peer_requests(self, in_doubt: Collection[int]) -> list[FindPeers]:
+        """Returns a request for each GPU whose peers may have changed since its last.
+
+        A GPU gets no second request until it has answered the first.
+        """
         well = sorted(set(in_doubt) - self.troubles().keys())
         state = [(i, self.readings[i].links, self.readings[i].vitals.fabric_ready) for i in well]
         due = [i for i in well if i not in self._unanswered and self._asked.get(i) != state]
         self._asked |= dict.fromkeys(due, state)
         self._unanswered.update(due)
         return [FindPeers(index, tuple(i for i in well if i != index)) for index in due]
+
+
+class CrashRecord:
+    """Finds the GPUs whose calls crash the child, so that the next child leaves them alone.
+
+    It covers one run of crashes, since an index means one GPU only while NVML's list stays the
+    same.
+    """
+
+    def __init__(self, timeouts: HardwareTimeouts) -> None:
+        self._timeouts = timeouts
+        self._crashed = False
+        self._skipped_until: dict[int, float] = {}
+
+    def note(self, culprit: int | None) -> None:
+        self._crashed = True
+        if culprit is not None:
+            self._skipped_until[culprit] = monotonic() + self._timeouts.skip_s
+
+    def plan(self) -> PollPlan:
+        """Returns the next child's plan. After a crash, it starts on the GPUs one by one."""
+        now = monotonic()
+        return PollPlan(
+            poll_s=self._timeouts.poll_s,
+            one_by_one_s=self._timeouts.call_s / 2 if self._crashed else None,
+            skip_s={index: end - now for index, end in self._skipped_until.items() if end > now},
+        )

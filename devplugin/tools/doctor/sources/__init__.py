@@ -1,1 +1,0 @@
-"""Where the facts come from. Nothing here judges, and nothing writes."""
