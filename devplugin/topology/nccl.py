@@ -88,14 +88,14 @@ def _read_xml(text: str) -> Element:
 
 
 @dataclass(frozen=True, slots=True)
-class PciPlace:
+class TreePlace:
     """Where the XML puts a PCI function: its NUMA node, and the switches above it."""
 
     numa_node: int | None
     switches: tuple[Element, ...] = ()
     """From the top. They go by element, for the addresses of invented ones mean nothing."""
 
-    def distance(self, other: PciPlace) -> Distance:
+    def distance(self, other: TreePlace) -> Distance:
         """The PCIe distance to `other`. NCCL writes one element a switch, and no host bridges."""
         if self.numa_node != other.numa_node:
             return Distance.SYS
@@ -109,7 +109,7 @@ class Leaf:
     """A `<pci>` that is no switch, or a `<cpu>` or a switch that has a `<nic>` of its own."""
 
     element: Element
-    place: PciPlace
+    place: TreePlace
     address: str | None = None
 
 
@@ -157,7 +157,7 @@ def _leaves(system: Element) -> tuple[Leaf, ...]:
             raise cpu.error("its host_hash is a second machine's; keep one machine in a file")
         if (node := cpu.number("numaid", least=-1)) is None:
             raise cpu.error("it has no numaid; give its NUMA node, or -1")
-        leaves += _below(cpu, PciPlace(None if node < 0 else node))
+        leaves += _below(cpu, TreePlace(None if node < 0 else node))
     if not leaves:
         raise system.error("it lists no device; give a file with <pci> elements under each <cpu>")
     check_count(leaves)
@@ -170,7 +170,7 @@ def _leaves(system: Element) -> tuple[Leaf, ...]:
     return tuple(leaves)
 
 
-def _below(parent: Element, place: PciPlace) -> Iterator[Leaf]:
+def _below(parent: Element, place: TreePlace) -> Iterator[Leaf]:
     if any(parent.all("nic")):
         yield Leaf(parent, place)
     for pci in parent.all("pci"):
@@ -178,7 +178,7 @@ def _below(parent: Element, place: PciPlace) -> Iterator[Leaf]:
         if any(pci.all("pci")) or _pci_class(pci).startswith(_BRIDGE):
             if any(pci.all("gpu")) or _pci_class(pci).startswith((_NETWORK, _DISPLAY)):
                 raise pci.error("a GPU or NIC holds another <pci>; close it before the next")
-            yield from _below(pci, PciPlace(place.numa_node, (*place.switches, pci)))
+            yield from _below(pci, TreePlace(place.numa_node, (*place.switches, pci)))
         elif address := pci_address(busid):
             yield Leaf(pci, place, address)
         else:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from devplugin.model import Device, Distance, Machine, Nic, Snapshot
-from devplugin.topology.nccl import NcclTree, PciPlace
+from devplugin.topology.nccl import NcclTree, TreePlace
 
 FLAT = (
     "the PCI tree is flat, so it does not show which NIC is near which GPU; "
@@ -60,7 +60,7 @@ def _laid(machine: Machine, tree: NcclTree) -> tuple[Machine, tuple[str, ...]]:
     return _rearranged(machine, {id: listed[address] for id, address in matches.items()}), warnings
 
 
-def _match(device: Device, listed: Mapping[str, PciPlace]) -> str | None:
+def _match(device: Device, listed: Mapping[str, TreePlace]) -> str | None:
     """The address under which the file lists `device`, if it does."""
     address = device.pci_address
     if address and address not in listed and isinstance(device, Nic):
@@ -69,7 +69,7 @@ def _match(device: Device, listed: Mapping[str, PciPlace]) -> str | None:
     return address if address in listed else None
 
 
-def _rearranged(machine: Machine, listed: Mapping[str, PciPlace]) -> Machine:
+def _rearranged(machine: Machine, listed: Mapping[str, TreePlace]) -> Machine:
     """Rebuilds the machine with the distances of the `listed` places.
 
     Mixing the two sources' distances pair by pair would not give a tree. So unlisted devices hang
@@ -81,7 +81,7 @@ def _rearranged(machine: Machine, listed: Mapping[str, PciPlace]) -> Machine:
             p.numa_node for other, p in listed.items() if machine.distance(id, other) < Distance.SYS
         }
         if len(near) == 1:
-            places[id] = PciPlace(near.pop())
+            places[id] = TreePlace(near.pop())
 
     def distance(a: Device, b: Device) -> Distance:
         in_file = Distance.SYS
@@ -102,7 +102,7 @@ def _rearranged(machine: Machine, listed: Mapping[str, PciPlace]) -> Machine:
 
 
 def _warnings(
-    machine: Machine, listed: Mapping[str, PciPlace], matches: Mapping[str, str]
+    machine: Machine, listed: Mapping[str, TreePlace], matches: Mapping[str, str]
 ) -> Iterator[str]:
     if not matches:
         yield (

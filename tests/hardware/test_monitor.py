@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from devplugin.hardware import verbs, vpd
+from devplugin.hardware import pci, verbs
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
 from devplugin.model.snapshot import IMEX_CHANNEL
@@ -268,7 +268,7 @@ def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads
         slow.append("verbs")
         return verbs.NoVerbs("not here")
 
-    monkeypatch.setattr(vpd, "_read", lambda path: slow.append("vpd") or b"")
+    monkeypatch.setattr(pci, "_read_vpd", lambda path: slow.append("vpd") or b"")
     monkeypatch.setattr(verbs, "usable", lambda dev: True)
     monkeypatch.setattr(verbs, "ask", ask)
     watched = watch(nics_only)

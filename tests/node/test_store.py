@@ -11,7 +11,7 @@ import pytest
 from devplugin.model import PodName, Role
 from devplugin.node.timeouts import NodeTimeouts
 from devplugin.system.locks import locked
-from devplugin.tools.doctor.sources import kubernetes as doctor
+from devplugin.tools.doctor import kubernetes as doctor
 from devplugin.tools.probe import selection as probe
 from devplugin.tools.simulator import PluginFault
 from tests.node.test_mode_changes import ACCOMPANIED, POOLED, SLICED, withheld

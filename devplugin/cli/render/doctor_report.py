@@ -51,8 +51,8 @@ def _lines(report: DoctorReport, verbose: bool, width: int) -> Iterator[Text]:
 
     counts = Counter(result.status for result in report.checks)
     yield Text(
-        f"\n{counts[Status.FAIL]} failed, {counts[Status.WARN]} warned, "
-        f"{counts[Status.PASS]} passed, {counts[Status.SKIPPED]} skipped"
+        f"\n{counts[CheckStatus.FAIL]} failed, {counts[CheckStatus.WARN]} warned, "
+        f"{counts[CheckStatus.PASS]} passed, {counts[CheckStatus.SKIPPED]} skipped"
     )
 
 

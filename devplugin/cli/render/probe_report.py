@@ -11,6 +11,7 @@ from devplugin.cli.render import hanging
 from devplugin.model.errors import printable
 from devplugin.tools.probe.results import ProbeReport, ProbeResult, ProbeStatus, Test
 
+_WORDS = {ProbeStatus.PASS: "ok", ProbeStatus.FAIL: "FAIL", ProbeStatus.SKIPPED: "skip"}
 _STYLES = {ProbeStatus.PASS: "green", ProbeStatus.FAIL: "bold red", ProbeStatus.SKIPPED: "yellow"}
 _MAX_NAMED = 8
 _Cells = dict[tuple[str, str], ProbeResult]
@@ -74,9 +75,7 @@ def _grid(names: Sequence[str], heads: Sequence[str], cells: _Cells) -> Iterator
 def _cell(result: ProbeResult) -> str:
     if result.gbps is not None:
         return "!" * (result.status is ProbeStatus.FAIL) + gbps(result.gbps)
-    return {ProbeStatus.PASS: "ok", ProbeStatus.FAIL: "FAIL", ProbeStatus.SKIPPED: "skip"}[
-        result.status
-    ]
+    return _WORDS[result.status]
 
 
 def _reasons(results: Sequence[ProbeResult], status: ProbeStatus, width: int) -> Iterator[Text]:
@@ -93,11 +92,9 @@ def _reasons(results: Sequence[ProbeResult], status: ProbeStatus, width: int) ->
 
 def _summary(report: ProbeReport) -> Text:
     count = Counter(each.status for each in report.results)
-    said = (
-        f"{count[Status.PASS]} passed, {count[Status.FAIL]} failed, {count[Status.SKIPPED]} skipped"
-    )
-    if not count[ProbeStatus.PASS] and not count[ProbeStatus.FAIL]:
-        said = (
-            f"Nothing was measured: {said if count else 'no free NIC or NVLink suits these tests'}"
-        )
+    passed, failed = count[ProbeStatus.PASS], count[ProbeStatus.FAIL]
+    said = f"{passed} passed, {failed} failed, {count[ProbeStatus.SKIPPED]} skipped"
+    if not passed and not failed:
+        why = said if count else "no free NIC or NVLink suits these tests"
+        said = f"Nothing was measured: {why}"
     return Text(said, _STYLES[ProbeStatus.PASS if report.passed else ProbeStatus.FAIL])
