@@ -33,7 +33,7 @@ class Turn(NamedTuple):
 
 
 async def take_turn(rng, machine, ours, peer, name, size, used):
-    """None if the question crashed the peer."""
+    """None if the request crashed the peer."""
     gpus, nics = [gpu.id for gpu in machine.gpus], [nic.id for nic in machine.nics]
     busy = some_busy(rng, gpus, size) if used else []
     busy_nics = rng.sample(nics, len(busy) * len(nics) // len(gpus))

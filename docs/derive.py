@@ -12,7 +12,7 @@ import msgspec
 from devplugin.cli import serve
 from devplugin.config import Config
 from devplugin.daemon.metrics import Metrics
-from devplugin.daemon.status import PluginStatus
+from devplugin.daemon.protocol import PluginStatus
 
 _BLOCK = re.compile(r"(<!-- derived: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # These appear under several keys, so each has one table that those keys link to.

@@ -7,8 +7,8 @@ import click
 
 from devplugin.cli import options
 from devplugin.cli.options import flag
-from devplugin.daemon import logs
 from devplugin.extender.server import ExtenderLimits, serve
+from devplugin.system import logs
 
 
 @click.command("scheduler")

@@ -8,11 +8,11 @@ import click
 from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
-from devplugin.daemon import logs
 from devplugin.daemon.main import ServeOptions, serve
 from devplugin.hardware import Roots
 from devplugin.publish.kubelet_config import CHOICES
 from devplugin.publish.publishing import PublishOptions
+from devplugin.system import logs
 
 
 @click.command("serve")

@@ -117,6 +117,7 @@ async def _start(
             hardware, state_store.machine(), options.hardware_timeouts, state_store.vitals()
         )
         release = NvmlRelease(monitor, state_dir, state_store.boot_id, timeouts.tick_seconds)
+        parts.callback(release.close)
         await release.follow()
 
     # Those who act on it.

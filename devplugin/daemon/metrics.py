@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from devplugin.daemon.status import PluginStatus
+from devplugin.daemon.protocol import PluginStatus
 from devplugin.model import NvmlState
 from devplugin.placement import Cause, Outcome
 

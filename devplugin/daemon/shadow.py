@@ -53,12 +53,10 @@ class Shadow:
             self._judged = judged
 
     async def _judge(self, pod: PodName, container: str, holds: Grants) -> Comparison | None:
-        resources, spec = self._resources, self._store.specs.get(pod)
+        resources, spec = self._node.state.resources, self._store.specs.get(pod)
         if not holds or (spec and spec.finished):
             return None
-        free = {
-            r: self._store.allocations.likely_free(each) for r, each in resources.placeable.items()
-        }
+        free = self._node.state.likely_free()
         if not (request := replay(resources, holds, free, spec.strategy if spec else None)):
             return None
         decision = await self._sandbox.decide(request, resources, self._node.state.strategies)

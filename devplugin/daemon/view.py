@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from devplugin.daemon.protocol import DeviceStatus, PluginStatus, ResourceStatus
 from devplugin.daemon.shadow import Shadow
-from devplugin.daemon.status import DeviceStatus, PluginStatus, ResourceStatus
 from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.node.config_source import ConfigSource
 from devplugin.node.state import Node, NodeState
@@ -46,12 +46,11 @@ class View:
     def _resources(self, state: NodeState) -> Iterator[ResourceStatus]:
         streaming = {} if isinstance(self.front_end, Shadow) else self.front_end.endpoints.streaming
         for name, advertised in state.resources.advertised.items():
+            strategy = advertised.strategy if isinstance(advertised, AdvertisedResource) else None
             yield ResourceStatus(
                 name=name,
                 mode=advertised.mode,
-                strategy=advertised.strategy
-                if isinstance(advertised, AdvertisedResource)
-                else None,
+                strategy=strategy,
                 watched=streaming.get(name, False),
                 total=len(advertised.entries),
                 healthy=len(advertised.healthy_ids),

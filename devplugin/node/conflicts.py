@@ -25,13 +25,10 @@ def withheld(allocations: Allocations, resources: Resources) -> dict[str, list[A
 
 def _withheld_by(record: Allocation, resources: Resources) -> Iterator[str]:
     nics = record.companions
-    if not nics and record.resource in resources.pool_selections:
+    is_share = any(map(is_share_id, record.ids))
+    if not nics and is_share and record.resource in resources.pool_selections:
         # Another plugin granted this share of the pool, with every NIC that the selectors match.
-        nics = (
-            resources.pool_selections[record.resource]
-            if any(map(is_share_id, record.ids))
-            else nics
-        )
+        nics = resources.pool_selections[record.resource]
     for other in resources.placeable.values() if nics else ():
         if other.mode is Mode.EXCLUSIVE:
             yield from nics & other.candidates.keys()

@@ -55,10 +55,9 @@ def _may_stand_for(resource: str, foreign_id: str, machine: Machine) -> Iterable
         return named
     if device := machine.find(candidate_of(foreign_id)):
         return [device.id]
-    gpus = machine.gpus if _GPU_RESOURCE.search(resource) and not pci_address(foreign_id) else ()
-    nics = (
-        machine.nics
-        if is_share_id(foreign_id) and not resource.startswith("nvidia.com/gpu")
-        else ()
-    )
-    return [device.id for device in (*gpus, *nics)]
+    devices: list[str] = []
+    if _GPU_RESOURCE.search(resource) and not pci_address(foreign_id):
+        devices += (gpu.id for gpu in machine.gpus)
+    if is_share_id(foreign_id) and not resource.startswith("nvidia.com/gpu"):
+        devices += (nic.id for nic in machine.nics)
+    return devices

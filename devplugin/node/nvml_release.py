@@ -54,10 +54,13 @@ class NvmlRelease:
         await self._request(0)
 
     async def run(self) -> None:
-        with self._lock:
-            while True:
-                await asyncio.sleep(self._tick_seconds)
-                await self.follow()
+        while True:
+            await asyncio.sleep(self._tick_seconds)
+            await self.follow()
+
+    def close(self) -> None:
+        """Gives up the lock. Call it once the monitor has stopped."""
+        self._lock.close()
 
     async def follow(self) -> None:
         """Call it before the monitor runs, or a restart would open a GPU that is being reset."""

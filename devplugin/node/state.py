@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from devplugin.config import Config
 from devplugin.edits.gpus import cdi_name, extra_cdi_names
 from devplugin.health import Tracker
-from devplugin.model import Condition, Machine, Snapshot
+from devplugin.model import Condition, Grants, Machine, Snapshot
 from devplugin.node import conflicts
 from devplugin.node.allocations import Allocations
 from devplugin.node.config_source import LoadedConfig
@@ -52,6 +52,11 @@ class NodeState:
     """The CDI devices that the host has specs for, once those have been read."""
     discovered: bool = True
     """False until the hardware has first been seen. The machine is empty until then."""
+
+    def likely_free(self) -> Grants:
+        """The IDs that the kubelet is expected to offer next, by resource."""
+        placeable = self.resources.placeable.items()
+        return {resource: self.allocations.likely_free(each) for resource, each in placeable}
 
 
 class Node:
@@ -122,10 +127,10 @@ class Node:
         if not self._discovered:
             return
         snapshot, store = self._snapshot, self._store
-        held = (
-            frozenset(store.allocations.by_device(snapshot.machine)) if store.reconciled else None
+        held = frozenset(store.allocations.by_device(snapshot.machine))
+        self._health = self._tracker.assess(
+            snapshot, self._config.config.health, held if store.reconciled else None, time.time()
         )
-        self._health = self._tracker.assess(snapshot, self._config.config.health, held, time.time())
         self._state_store.keep(
             self._tracker.saved, None if snapshot.described else snapshot.machine
         )
@@ -139,9 +144,8 @@ class Node:
         faults = {device: found for device, found in self._health.items() if not found.healthy}
         conditions = {**self._cdi_conditions, **self._health, **self._held_elsewhere(), **faults}
         kept = conflicts.held_on_contested_links(store.allocations, self._healthy)
-        unverified = frozenset(
-            map(self._fingerprints.__getitem__, store.verify(self._fingerprints.keys()))
-        )
+        waiting = store.verify(self._fingerprints.keys())
+        unverified = frozenset(self._fingerprints[each] for each in waiting)
         warnings = tuple(_UNVERIFIED.format(resource) for resource in sorted(unverified))
         if not store.reconciled and not store.reconcilable:
             warnings += (_NO_POD_RESOURCES,)
@@ -184,16 +188,11 @@ class Node:
         return replace(built, warnings=(*built.warnings, *warnings))
 
     def _held_elsewhere(self) -> dict[str, Condition]:
-        waiting = conflicts.withheld(self._store.allocations, self._healthy)
-        return {
-            device: self._condition(
-                device,
-                False,
-                "held_elsewhere",
-                _HELD_ELSEWHERE.format(max(r.resource for r in records)),
-            )
-            for device, records in waiting.items()
-        }
+        conditions = {}
+        for device, records in conflicts.withheld(self._store.allocations, self._healthy).items():
+            detail = _HELD_ELSEWHERE.format(max(record.resource for record in records))
+            conditions[device] = self._condition(device, False, "held_elsewhere", detail)
+        return conditions
 
     def _without_cdi_spec(self) -> dict[str, Condition]:
         """Such a GPU is only degraded: the runtime may have folders that we do not see."""

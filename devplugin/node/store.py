@@ -107,7 +107,7 @@ class AllocationStore:
         return True
 
     async def start(self) -> None:
-        """Tries briefly to be reconciled before anything is advertised. `run` keeps trying."""
+        """Tries briefly to reconcile before anything is advertised. `keep_reconciled` goes on."""
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(2 * self._timeouts.first_list_seconds):
                 await self.list(self._timeouts.first_list_seconds)
@@ -136,11 +136,7 @@ class AllocationStore:
     async def _reconcile(self, seconds: float, ask_api: bool) -> Listing:
         await self._sync_briefly(write=False)  # another instance may have granted something
         earlier, asked = self.allocations.records, time.monotonic()
-        started = self._pod_resources.started()
-        settled = (
-            started is not None
-            and abs(time.time() - started) >= self._timeouts.kubelet_start_seconds
-        )
+        settled = self._is_kubelet_settled()
         gone = await self._gone(earlier) if ask_api else frozenset()
         unanswered = Evidence(
             listing=None,
@@ -153,9 +149,8 @@ class AllocationStore:
         try:
             whole_listing = await self._pod_resources.list(seconds)
         except Unavailable:
-            self._apply(
-                unanswered, self.reconciled, self.reconcilable and self._pod_resources.is_mounted()
-            )
+            reconcilable = self.reconcilable and self._pod_resources.is_mounted()
+            self._apply(unanswered, self.reconciled, reconcilable)
             raise
         listing = self._with_devices(whole_listing)
         if asked >= self._listed_at:  # or a quicker answer has overtaken this one
@@ -166,14 +161,15 @@ class AllocationStore:
 
     def _apply(self, evidence: Evidence, reconciled: bool, reconcilable: bool) -> None:
         is_news = (reconciled, reconcilable) != (self.reconciled, self.reconcilable)
-        self.listing, self.reconciled, self.reconcilable = (
-            evidence.listing,
-            reconciled,
-            reconcilable,
-        )
-        self._set(
-            self.allocations.after_evidence(evidence, self._timeouts.absence_seconds), is_news
-        )
+        self.listing, self.reconciled = evidence.listing, reconciled
+        self.reconcilable = reconcilable
+        allocations = self.allocations.after_evidence(evidence, self._timeouts.absence_seconds)
+        self._set(allocations, is_news)
+
+    def _is_kubelet_settled(self) -> bool:
+        started = self._pod_resources.started()
+        age = 0 if started is None else abs(time.time() - started)  # the clock may have been set
+        return started is not None and age >= self._timeouts.kubelet_start_seconds
 
     def _looks_whole(self, listing: Listing) -> bool:
         """Whether a list from a kubelet that has only just started seems to have all its pods."""

@@ -113,11 +113,8 @@ def _stages_for(request: ContainerRequest, resources: Resources, strategies: Str
         resource: strategies[advertised.strategy]
         for resource, advertised in resources.placeable.items()
     }
-    if (
-        annotated := strategies.get(container.pod_spec.strategy or "")
-        if container.pod_spec
-        else None
-    ):
+    asked_for = container.pod_spec.strategy if container.pod_spec else None
+    if annotated := strategies.get(asked_for or ""):
         both = {r: (s,) if s is annotated else (annotated, s) for r, s in own.items()}
         return _Stages(annotated, both)
     wanted = (s for r, s in own.items() if r in container.pod_wants or r == request.resource)

@@ -207,8 +207,8 @@ async def test_a_nic_inside_a_pods_namespace_keeps_its_place_across_a_restart(ho
         host.hide_nic(HGX.nics[0])
         async with started(n, host):
             assert (len(n.kubelet.registry.devices[NIC]), sick(n, NIC)) == (10, [])
-            handover = await n.kubelet.registry.clients[NIC].allocate([HGX.nics[0].id])
-            assert handover.device_nodes[0].host_path == "/dev/infiniband/uverbs0"
+            edits = await n.kubelet.registry.clients[NIC].allocate([HGX.nics[0].id])
+            assert edits.device_nodes[0].host_path == "/dev/infiniband/uverbs0"
 
 
 @in_loop

@@ -11,8 +11,8 @@ from http import HTTPStatus
 from click.testing import CliRunner
 
 from devplugin.cli import main
-from devplugin.daemon import logs
 from devplugin.edits.nics import nccl_selection
+from devplugin.system import logs
 from tests.support.daemon import bench, node
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from devplugin.daemon.metrics import Metrics
-from devplugin.daemon.status import DeviceStatus, PluginStatus, ResourceStatus
+from devplugin.daemon.protocol import DeviceStatus, PluginStatus, ResourceStatus
 from devplugin.model import Condition, NvmlState
 
 FILES = Path(__file__).parents[2] / "deploy/helm/devplugin/files"

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from devplugin.daemon.status import PluginStatus
+from devplugin.daemon.protocol import PluginStatus
 from devplugin.topology.builtin import MACHINES
 from tests.e2e.cluster import condition, until
 from tests.e2e.pods import GPU, NIC

@@ -8,17 +8,17 @@ from devplugin.topology.builtin import MACHINES
 HGX = MACHINES["hgx-h100"]()
 
 
-def handover(config, nics=HGX.nics[1:3], **snapshot):
+def edits_with(config, nics=HGX.nics[1:3], **snapshot):
     grant = Grant(resource="rdma/hca", nics=nics, all_nics=nics)
     return edits_for(grant, Snapshot(machine=HGX, **snapshot), loads(config, "config"))
 
 
 def nodes(*args, **snapshot):
-    return [n.host_path.rpartition("/")[2] for n in handover(*args, **snapshot).device_nodes]
+    return [n.host_path.rpartition("/")[2] for n in edits_with(*args, **snapshot).device_nodes]
 
 
 def test_nccl_is_told_the_exact_names():
-    assert handover("version: 1").env == {
+    assert edits_with("version: 1").env == {
         "DEVPLUGIN_RDMA_DEVICES": "mlx5_1,mlx5_2",
         "NCCL_IB_HCA": "=mlx5_1,mlx5_2",
     }
@@ -26,7 +26,7 @@ def test_nccl_is_told_the_exact_names():
 
 def test_ucx_and_nvshmem_are_told_the_active_ports():
     nic = replace(HGX.nics[0], ports=(Port(number=1, state="DOWN"), Port(number=2)))
-    assert handover("nics: {env: {nccl: off, ucx: on, nvshmem: on}}", [nic]).env == {
+    assert edits_with("nics: {env: {nccl: off, ucx: on, nvshmem: on}}", [nic]).env == {
         "DEVPLUGIN_RDMA_DEVICES": "mlx5_0",
         "UCX_NET_DEVICES": "mlx5_0:2",
         "NVSHMEM_HCA_LIST": "mlx5_0:2",

@@ -115,7 +115,7 @@ def test_every_strategy_places_any_mix_of_modes_without_falling_back(strategy):
                 for resource, ids in free_ids(made).items()
             }
             wants = {r: rng.randint(1, min(4, len(free[r]))) for r in rng.sample(sorted(free), 3)}
-            question = first_request(wants | {"a/pool": 1}, free, strategy)
-            decision = decide(question, made, Strategies(config))
+            request = first_request(wants | {"a/pool": 1}, free, strategy)
+            decision = decide(request, made, Strategies(config))
             assert not decision.fallbacks
             assert {r: len(free[r].intersection(ids)) for r, ids in decision.plan.items()} == wants

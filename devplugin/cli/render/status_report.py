@@ -9,7 +9,7 @@ from rich.text import Text
 
 from devplugin.cli.render import hanging
 from devplugin.cli.render.explanation import in_brief
-from devplugin.daemon.status import DeviceStatus, PluginStatus
+from devplugin.daemon.protocol import DeviceStatus, PluginStatus
 from devplugin.model.errors import printable
 from devplugin.resources import Mode
 

@@ -73,10 +73,7 @@ class Allocator:
             size=size,
             available=self._without_held(resource, offered, required, size),
             must_include=required,
-            free={
-                r: state.allocations.likely_free(each)
-                for r, each in state.resources.placeable.items()
-            },
+            free=state.likely_free(),
             numa_hint=numa_hint,
             fallbacks=found.fallbacks,
         )
@@ -163,19 +160,16 @@ class Allocator:
         if container.pod_spec is None:
             return None  # the required IDs may as well be an init container's
         # When the hinted nodes have too few devices, the kubelet requires all of theirs.
-        return (
-            advertised.numa_nodes(required.difference(container.reusable.get(resource, ()))) or None
-        )
+        forced = required.difference(container.reusable.get(resource, ()))
+        return advertised.numa_nodes(forced) or None
 
     def _without_held(
         self, resource: str, offered: frozenset[str], required: frozenset[str], size: int
     ) -> frozenset[str]:
         """The offered IDs without those that someone holds after all, if that leaves enough."""
         allocations = self._node.state.allocations
-        held = allocations.held_ids(resource) | clashes(
-            allocations, resource, self._devices(resource, offered)
-        )
-        safe = required | (offered - held)
+        clashing = clashes(allocations, resource, self._devices(resource, offered))
+        safe = required | (offered - allocations.held_ids(resource) - clashing)
         return safe if len(safe) >= size else offered
 
     def _devices(self, resource: str, ids: Iterable[str]) -> list[AdvertisedDevice]:

@@ -50,10 +50,8 @@ class DevicePlugin:
     def not_ready(self) -> str | None:
         """Why pods cannot get all the node's devices through us, if they cannot."""
         streaming = self.endpoints.streaming
-        if unverified := self._node.state.unverified:
-            return (
-                f"the kubelet has not listed its pods, so {', '.join(sorted(unverified))} must wait"
-            )
+        if waiting := ", ".join(sorted(self._node.state.unverified)):
+            return f"the kubelet has not listed its pods, so {waiting} must wait"
         if not streaming:
             return "there is no device to offer"
         if unwatched := [resource for resource, live in streaming.items() if not live]:

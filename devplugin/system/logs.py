@@ -1,4 +1,4 @@
-"""One line for each record, whatever a device, a pod or a file put into its text."""
+"""Sets up logging: one line for each record, whatever a device or a pod put into its text."""
 
 import json
 import logging
