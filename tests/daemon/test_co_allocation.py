@@ -1,3 +1,5 @@
+"""A pod's GPUs and NICs are planned together, whichever the kubelet asks for first."""
+
 import json
 import math
 
@@ -12,11 +14,17 @@ either_order = pytest.mark.parametrize("order", [(GPU, NIC), (NIC, GPU)], ids=["
 
 
 async def fragment(n):
-    """Leaves GPU0 to GPU2 free, of which only GPU2 has its own NIC."""
-    await n.admit(gpus=4, nics=4, name="first")
-    await n.admit(gpus=4, nics=4)
-    n.kubelet.delete(PodName("default", "first"))
-    assert await n.admit(nics=2, strategy="first-fit") == {"mlx5_0", "mlx5_1"}
+    """Has pods hold GPU0 and mlx5_1 alone, which strands mlx5_0 and GPU1.
+
+    On an empty node any orderly choice pairs up. Here, a choice for one resource that ignores the
+    other takes a stranded device first, since that leaves the most pairs for later pods.
+    """
+    assert await n.admit(gpus=1) == {"GPU0"}
+    others = []
+    while await n.admit(nics=1, name=(name := f"nic-{len(others)}")) != {"mlx5_1"}:
+        others.append(name)
+    for name in others:
+        n.kubelet.delete(PodName("default", name))
 
 
 @either_order
@@ -28,19 +36,21 @@ async def test_pairs_gpu_and_nic_on_a_fragmented_node(order):
 
 
 @in_loop
-async def test_a_pod_without_nics_takes_a_gpu_whose_nic_is_gone():
+async def test_a_pod_of_one_resource_takes_a_device_whose_partner_is_gone():
     async with node() as n:
         await fragment(n)
-        assert await n.admit(gpus=1) == {"GPU0"}
+        assert await n.admit(gpus=1) | await n.admit(nics=1) == {"GPU1", "mlx5_0"}
 
 
 @either_order
 @in_loop
 async def test_fetches_the_spec_when_the_watch_lags(order, caplog):
     async with node() as n:
+        await fragment(n)
         await eventually(lambda: "watch" in n.api.requests)
         n.api.hold_watches()
-        assert n.quality(await n.admit(gpus=4, nics=2, order=order)).gpudirect_pairs == 2
+        n.api.requests.clear()
+        assert n.quality(await n.admit(gpus=2, nics=2, order=order)).gpudirect_pairs == 2
         assert "get" in n.api.requests
         assert "no_pod_spec" not in caplog.text
 
@@ -50,8 +60,10 @@ async def test_fetches_the_spec_when_the_watch_lags(order, caplog):
 @in_loop
 async def test_pairs_without_the_api_server_or_pod_resources(order, api, listing):
     async with node(api=api) as n:
+        await fragment(n)
+        await n.admit(1, 1, order)
         n.kubelet.list_gone = not listing
-        for size in 1, 2, 4, 1:
+        for size in 1, 4:
             assert n.quality(await n.admit(size, size, order)).gpudirect_pairs == size
 
 
@@ -79,18 +91,19 @@ async def test_a_pod_that_fails_half_way_does_not_mislead_the_next():
     async with node() as n:
         await fragment(n)
         with pytest.raises(Rejected):
-            await n.admit(gpus=2, nics=9, order=(GPU, NIC))
+            await n.admit(gpus=2, nics=99, order=(GPU, NIC))
         assert n.quality(await n.admit(2, 2, order=(NIC, GPU))).gpudirect_pairs == 2
 
 
 @in_loop
 async def test_a_pod_that_takes_a_deleted_pods_name_is_planned_afresh(caplog):
     async with node() as n:
+        await fragment(n)
         await n.admit(gpus=1, nics=1, name="db-0", uid="old")
         await eventually(lambda: "watch" in n.api.requests)
         n.api.hold_watches()
         n.kubelet.delete(PodName("default", "db-0"))
-        assert n.quality(await n.admit(4, 2, name="db-0", uid="new")).gpudirect_pairs == 2
+        assert n.quality(await n.admit(2, 2, name="db-0", uid="new")).gpudirect_pairs == 2
         assert "no_pod_spec" not in caplog.text
 
 
@@ -98,11 +111,11 @@ async def test_a_pod_that_takes_a_deleted_pods_name_is_planned_afresh(caplog):
 @in_loop
 async def test_containers_of_one_pod_are_near_each_other_and_each_well_placed(order):
     async with node() as n:
-        await n.admit(gpus=3, nics=3)  # alone, the first container would take the GPU left here
-        both = container("a", gpus=1, nics=1), container("b", gpus=2, nics=2)
+        await fragment(n)  # alone, the first container would take a GPU of this NUMA node
+        both = container("a", gpus=1, nics=1), container("b", gpus=3, nics=3)
         got = await n.kubelet.admit(pod("p", *both), order)
         assert n.quality(ids(*got.values())).numa_nodes == 1
-        assert [n.quality(ids(got[name])).gpudirect_pairs for name in "ab"] == [1, 2]
+        assert [n.quality(ids(got[name])).gpudirect_pairs for name in "ab"] == [1, 3]
 
 
 @either_order
@@ -142,6 +155,7 @@ async def test_a_small_container_leaves_the_pair_to_its_sibling():
 @in_loop
 async def test_a_sidecars_nic_follows_the_apps_gpu():
     async with node() as n:
+        await fragment(n)
         both = container("proxy", Role.SIDECAR, nics=1), container("app", gpus=1)
         got = await n.kubelet.admit(pod("p", *both))
         assert n.quality(ids(*got.values())).gpudirect_pairs == 1
@@ -152,7 +166,7 @@ async def test_a_sidecars_nic_follows_the_apps_gpu():
 @in_loop
 async def test_an_init_containers_devices_are_part_of_the_apps_set(order, init):
     async with node() as n:
-        await n.admit(gpus=1, nics=1)
+        await fragment(n)
         both = container("init", Role.INIT, **init), container("app", gpus=4, nics=4)
         got = n.quality(ids((await n.kubelet.admit(pod("p", *both), order))["app"]))
         assert (got.gpudirect_pairs, got.numa_nodes) == (4, 1)
