@@ -128,14 +128,12 @@ class Allocations:
         These can be wrong: a List during an Allocate makes a kubelet forget that reservation.
         So an ID whose holder is known to run stays held, though it is offered as `available`.
         """
-        ended = {
+        in_doubt = {
             record
             for record in self.records
-            if record.resource == resource
-            and not record.ids.isdisjoint(available)
-            and not _is_known_to_run(record, listing, specs)
+            if record.resource == resource and not _is_known_to_run(record, listing, specs)
         }
-        records = (self.records - ended) | _less(ended, resource, available)
+        records = (self.records - in_doubt) | _less(in_doubt, resource, available)
         # What is neither available nor in our books is held by someone that no list shows, such as
         # an init container that another plugin served.
         if unrecorded := unavailable - self.held_ids(resource):
@@ -146,7 +144,7 @@ class Allocations:
             if name != resource or each not in unavailable
         }
         newly_stale = {
-            (r.pod, resource, each) for r in ended if r.pod for each in r.ids & available
+            (r.pod, resource, each) for r in in_doubt if r.pod for each in r.ids & available
         }
         return replace(self, records=records, stale=frozenset(still_stale | newly_stale))
 

@@ -15,6 +15,7 @@ from tests.support.plugin import GPU, container, pod
 
 GPUS = build_resources(Snapshot(machine=by_name(MACHINES["gb200"]())), Config()).placeable[GPU]
 ALL, NONE, FIRST = frozenset(GPUS.entries), frozenset(), frozenset({"GPU0"})
+SECOND, RENAMED = frozenset({"GPU1"}), "example.com/gpu"
 JOB, OTHER = pod("job", awaiting_admission=False), pod("other", awaiting_admission=False)
 GRANT = Allocation(GPU, FIRST, JOB.name, JOB.uid, frozenset({"mlx5_0"}))
 HELD = Allocations().after_grant(GRANT)
@@ -101,6 +102,8 @@ def test_an_unnamed_record_lasts_while_an_init_container_may_be_its_holder():
     assert hear(unnamed, HIDDEN, with_init, times=(0, 5)).free(GPUS) == ALL - FIRST
     assert not hear(unnamed, HIDDEN, JOB, times=(0, 5)).records
     assert not hear(unnamed, HIDDEN, replace(with_init, finished=True), times=(0, 5)).records
+    of_nics = pod("job", container("first", Role.INIT, nics=1), container(gpus=1))
+    assert not hear(unnamed, HIDDEN, of_nics, times=(0, 5)).records
     explained = unnamed.after_grant(Allocation(GPU, frozenset({"GPU1"}), JOB.name))
     assert hear(explained, HIDDEN, with_init, times=(0, 5)).free(GPUS) == ALL - {"GPU1"}
 
@@ -134,6 +137,68 @@ def test_an_available_id_that_is_still_listed_stays_free_until_it_is_held_again(
         assert holders(hear(held_again, SHOWN)) == {(JOB.name, None, NONE)}
     regranted = freed.after_grant(Allocation(GPU, FIRST, OTHER.name))
     assert {each.pod for each in hear(regranted, SHOWN).records} == {OTHER.name}
+
+
+def test_only_news_of_that_very_id_ends_its_being_listed_yet_free():
+    freed = HELD.after_available(GPU, ALL, NONE, SHOWN, {})
+    for other_news in (
+        freed.after_grant(Allocation(GPU, SECOND)),
+        freed.after_grant(Allocation(RENAMED, FIRST)),
+        freed.after_available(GPU, ALL - SECOND, SECOND, SHOWN, {}),
+        freed.after_available(RENAMED, ALL - FIRST, FIRST, SHOWN, {}),
+        hear(freed, None),
+    ):
+        assert "GPU0" in hear(other_news, SHOWN).free(GPUS)
+
+
+def test_one_id_under_two_resources_is_two_allocations():
+    assert HELD.held_ids(RENAMED) == NONE
+    assert GRANT in HELD.after_grant(Allocation(RENAMED, FIRST)).records
+    assert HELD.after_available(RENAMED, ALL, NONE, SHOWN, {}) == HELD
+
+
+def test_a_failed_list_ends_no_record_however_long_it_was_omitted_before():
+    assert hear(hear(HELD, OMITTED), None, times=[100]).records == {GRANT}
+
+
+@pytest.mark.parametrize(
+    "bystander", [replace(OTHER, containers=(container(),)), replace(OTHER, finished=True)]
+)
+def test_an_empty_list_is_believed_if_no_pod_with_devices_runs(bystander):
+    assert not hear(HELD, {}, bystander, times=(0, 5)).records
+
+
+def test_a_list_adds_a_holder_once_and_takes_nothing_from_a_named_one():
+    assert len(hear(HELD, SHOWN).records) == 1
+    both = hear(HELD, {OTHER.name: SHOWN[JOB.name], **HIDDEN})
+    assert {each.pod for each in both.records} == {JOB.name, OTHER.name}
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        Allocation(RENAMED, FIRST, OTHER.name, None, GRANT.companions),
+        Allocation(GPU, SECOND, OTHER.name, None, GRANT.companions),
+        Allocation(GPU, FIRST, OTHER.name, None, GRANT.companions, listed=True),
+    ],
+)
+def test_a_listed_holder_does_not_inherit_the_nics_of_another_grant(earlier):
+    found = hear(Allocations().after_grant(earlier), SHOWN).records
+    assert [each.companions for each in found if each.pod == JOB.name] == [NONE]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "known", "uid"),
+    [
+        (None, [JOB], JOB.uid),
+        (None, [], None),
+        (None, [replace(JOB, finished=True)], None),
+        ("ours", [replace(JOB, uid="namesake")], "ours"),
+    ],
+)
+def test_a_listed_record_gets_a_uid_only_from_a_live_pod_and_keeps_it(recorded, known, uid):
+    held = Allocations().after_grant(Allocation(GPU, FIRST, JOB.name, recorded))
+    assert [each.uid for each in hear(held, SHOWN, *known).records] == [uid]
 
 
 HGX = MACHINES["hgx-h100"]()
