@@ -8,9 +8,8 @@ from devplugin.strategy.registry import Strategies
 from docs.derive import derived
 
 ROOT = Path(__file__).parents[1]
-every_page = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @every_page
@@ -18,10 +17,23 @@ def test_derived_tables_are_up_to_date(page):
     assert page.read_text() == derived(page.read_text()), "run `make docs`"
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
 @every_page
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+@every_page
+def test_the_source_files_that_are_named_exist(page):
+    named = re.findall(r"`((?:devplugin|tests)/[\w/]+(?:\.py|/))`", page.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
 
 
 def test_example_configs_load():
