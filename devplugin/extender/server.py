@@ -24,6 +24,7 @@ from devplugin.model import InputError, NoFit, PodSpec
 from devplugin.model.errors import printable
 from devplugin.system import http
 from devplugin.system.http import Response, Routes
+from devplugin.system.jobs import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -253,11 +254,12 @@ async def serve(listen: tuple[str, int], kubeconfig: Path | None, limits: Extend
     api, cache, stop = connect(kubeconfig), ClusterCache(limits.node_seconds), asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    watches = cache.watches(api)
+    nodes, pods = cache.watches(api)
+    jobs = Supervisor()
 
     def not_ready() -> str | None:
-        watching = all(watch.current for watch in watches)
-        return None if watching else "the nodes and pods are not being watched"
+        watching = nodes.current and pods.current
+        return jobs.broken() if watching else "the nodes and pods are not being watched"
 
     async def exists(pod: PodSpec) -> bool:
         try:
@@ -269,12 +271,10 @@ async def serve(listen: tuple[str, int], kubeconfig: Path | None, limits: Extend
     extender = _Extender(cache, InFlight(cache, exists), not_ready, limits)
     routes = {**extender.routes, **http.monitoring(extender.registry, not_ready)}
     gc.freeze()  # or each full collection would walk every module
-    async with contextlib.AsyncExitStack() as cleanup:
+    async with contextlib.AsyncExitStack() as cleanup, jobs:
         cleanup.push_async_callback(api.close)
         await cleanup.enter_async_context(http.listening(listen, routes, limits.max_body_bytes))
-        group = await cleanup.enter_async_context(asyncio.TaskGroup())
-        tasks = [group.create_task(watch.run()) for watch in watches]
+        jobs.start("the watch of the nodes", nodes.run)
+        jobs.start("the watch of the pods", pods.run)
         await stop.wait()
-        for task in tasks:
-            task.cancel()
     log.info("Stopped")
