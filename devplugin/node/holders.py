@@ -5,6 +5,7 @@ from its file and the kubelet's list, so it does not matter whether the plugin i
 """
 
 import asyncio
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,7 +30,7 @@ async def read_allocations(
         AllocationStore(state_dir, pod_resources, None, timeouts, read_only=True) as store,
     ):
         listing = await store.list(timeouts.slow_list_seconds)
-        if any(since < float("inf") for since in store.allocations.unlisted_since.values()):
+        if any(since < math.inf for since in store.allocations.unlisted_since.values()):
             await asyncio.sleep(timeouts.absence_seconds)  # one list ends no record
             listing = await store.list(timeouts.slow_list_seconds)
         return store.allocations, listing

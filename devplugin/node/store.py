@@ -167,9 +167,10 @@ class AllocationStore:
         self._set(allocations, is_news)
 
     def _is_kubelet_settled(self) -> bool:
-        started = self._pod_resources.started()
-        age = 0 if started is None else abs(time.time() - started)  # the clock may have been set
-        return started is not None and age >= self._timeouts.kubelet_start_seconds
+        if (started := self._pod_resources.started()) is None:
+            return False
+        age = abs(time.time() - started)  # the clock may have been set back
+        return age >= self._timeouts.kubelet_start_seconds
 
     def _looks_whole(self, listing: Listing) -> bool:
         """Whether a list from a kubelet that has only just started seems to have all its pods."""

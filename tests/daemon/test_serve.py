@@ -53,9 +53,11 @@ async def test_a_malformed_call_gets_a_clear_status_and_the_next_one_works():
             (lambda: client.prefer(["GPU0", "GPU1"], ["GPU0", "GPU1"], 1), "2 of them required"),
             (lambda: client.allocate(["x"]), "no devices with the IDs"),
             (lambda: client.allocate([]), "at least one ID"),
+            (lambda: client.allocate(["GPU0", "GPU0"]), "none twice"),
         ):
             with pytest.raises(PluginFault, match=f"INVALID_ARGUMENT: .*{message}"):
                 await call()
+        assert await client.prefer(["an earlier plugin's", "GPU0"], [], 1) == ["GPU0"]
         with pytest.raises(PluginFault, match="RESOURCE_EXHAUSTED"):
             await client.prefer(["x" * (5 << 20)], [], 1)
         assert n.quality(await n.admit(gpus=4, nics=4)).gpudirect_pairs == 4

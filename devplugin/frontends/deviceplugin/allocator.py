@@ -22,8 +22,6 @@ from devplugin.placement import ContainerRequest, Decision, NumaHint
 from devplugin.placement.companions import companions
 from devplugin.resources import AdvertisedDevice, AdvertisedId
 
-_ALLOCATE_FOLLOWS_SECONDS = 1
-
 
 class Observer(Protocol):
     """Whoever logs, counts and explains the answers. It hears of each once that has left."""
@@ -180,11 +178,13 @@ class Allocator:
     def _decision_for(self, resource: str, ids: frozenset[str]) -> Decision | None:
         """The decision that this Allocate follows. The kubelet may skip GetPreferredAllocation."""
         answered, self._answered = self._answered, None
-        if answered is None or time.monotonic() - answered[1] > _ALLOCATE_FOLLOWS_SECONDS:
+        if answered is None:
             return None
-        asked = answered[0].request
-        same = (asked.resource, asked.size) == (resource, len(ids)) and ids <= asked.available
-        return answered[0] if same else None
+        decision, when = answered
+        asked = decision.request
+        is_recent = time.monotonic() - when <= self._timeouts.allocate_follows_seconds
+        is_same = (asked.resource, asked.size) == (resource, len(ids)) and ids <= asked.available
+        return decision if is_recent and is_same else None
 
 
 def _refusal(

@@ -1,11 +1,13 @@
-"""The kubelet never names its topology hint. It shows in the IDs that a call offers or requires."""
+"""The allocator by itself, with the container already identified."""
 
+import contextlib
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from devplugin.frontends.deviceplugin.allocator import Allocator
 from devplugin.frontends.deviceplugin.identify import Identified
+from devplugin.frontends.deviceplugin.service import Refused
 from devplugin.model import Container, Snapshot
 from devplugin.node.config_source import LoadedConfig
 from devplugin.node.sandbox import Sandbox
@@ -14,10 +16,24 @@ from devplugin.node.store import AllocationStore
 from devplugin.node.timeouts import NodeTimeouts
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
-from tests.support.plugin import GPU, eventually, in_loop, pod
+from tests.support.plugin import GPU, NIC, eventually, in_loop, pod
 
 ALL, FAR = ["GPU0", "GPU1", "GPU2", "GPU3"], ["GPU2", "GPU3"]
 KNOWN = {"pod_spec": pod("p")}
+MEMORY = "gpus: {{memory: {{devices: '*', unitMiB: {}}}}}"
+
+
+@contextlib.asynccontextmanager
+async def allocating(folder, follows_seconds=60, **container):
+    timeouts, observer = NodeTimeouts(allocate_follows_seconds=follows_seconds), Mock()
+    found = Identified(Container(wants={GPU: 2}, **container), ())
+    identifier = Mock(identify=AsyncMock(return_value=found), record=lambda r, ids: {r: ids})
+    async with AllocationStore(folder, Mock(), None, timeouts) as store:
+        config, no_faults = LoadedConfig.parse("version: 1", ""), Mock(faults=lambda: None)
+        node = Node(config, store, no_faults, timeouts, False, None)
+        allocator = Allocator(node, store, identifier, Sandbox(1), observer, timeouts)
+        node.observe(Snapshot(machine=by_name(MACHINES["gb200"]()), described=True))
+        yield allocator, node, observer
 
 
 @pytest.mark.parametrize(
@@ -35,22 +51,60 @@ KNOWN = {"pod_spec": pod("p")}
 async def test_the_available_ids_reveal_the_hint_and_what_others_hold(
     available, required, container, hint, held, tmp_path
 ):
-    timeouts, observer = NodeTimeouts(), Mock()
-    store = AllocationStore(tmp_path, Mock(), None, timeouts)
-    node = Node(
-        LoadedConfig.parse("version: 1", ""),
-        store,
-        Mock(faults=lambda: None),
-        timeouts,
-        False,
-        None,
-    )
-    found = Identified(Container(wants={GPU: 2}, **container), ())
-    allocator = Allocator(
-        node, store, Mock(identify=AsyncMock(return_value=found)), Sandbox(1), observer, timeouts
-    )
-    node.observe(Snapshot(machine=by_name(MACHINES["gb200"]()), described=True))
-    await allocator.prefer(GPU, available, required, 2)
-    await eventually(lambda: observer.decided.called)
-    assert observer.decided.call_args.args[0].request.numa_hint == hint
-    assert node.state.allocations.held_ids(GPU) == held
+    """The kubelet never names its topology hint. It shows in the IDs that a call has."""
+    async with allocating(tmp_path, **container) as (allocator, node, observer):
+        await allocator.prefer(GPU, available, required, 2)
+        await eventually(lambda: observer.decided.called)
+        assert observer.decided.call_args.args[0].request.numa_hint == hint
+        assert node.state.allocations.held_ids(GPU) == held
+
+
+@pytest.mark.parametrize(
+    ("resource", "ids", "follows"),
+    [
+        (GPU, FAR, True),
+        (GPU, ["GPU1", "GPU3"], True),  # the kubelet is free to ignore our answer
+        (GPU, ["GPU0", "GPU3"], False),
+        (GPU, ["GPU3"], False),
+        (NIC, ["mlx5_0", "mlx5_1"], False),
+    ],
+)
+@in_loop
+async def test_an_allocate_belongs_to_the_last_decision_only_if_it_could_be_its_answer(
+    resource, ids, follows, tmp_path
+):
+    async with allocating(tmp_path) as (allocator, _, observer):
+        await allocator.prefer(GPU, ALL[1:], [], 2)
+        await allocator.allocate(resource, ids)
+        await eventually(lambda: observer.allocated.called)
+        assert (observer.allocated.call_args.args[2] is not None) == follows
+
+
+@in_loop
+async def test_an_allocate_long_after_a_decision_is_another_containers(tmp_path):
+    async with allocating(tmp_path, follows_seconds=0) as (allocator, _, observer):
+        await allocator.allocate(GPU, await allocator.prefer(GPU, ALL, [], 2))
+        await eventually(lambda: observer.allocated.called)
+        assert observer.allocated.call_args.args[2] is None
+
+
+@pytest.mark.parametrize("after", ["version: 1", MEMORY.format(8192)])
+@in_loop
+async def test_units_of_memory_that_have_just_been_withdrawn_are_refused(after, tmp_path):
+    async with allocating(tmp_path) as (allocator, node, _):
+        node.configure(LoadedConfig.parse(MEMORY.format(4096), ""))
+        node.configure(LoadedConfig.parse(after, ""))
+        with pytest.raises(Refused, match="has just changed its unit"):
+            await allocator.allocate("devplugin/gpu-memory", ["GPU0::0x4096"])
+
+
+@in_loop
+async def test_a_pools_share_is_refused_once_it_would_bring_no_nic(tmp_path):
+    async with allocating(tmp_path) as (allocator, node, observer):
+        node.configure(LoadedConfig.parse("nics: {pools: {mode: pool, shares: 2}}", ""))
+        assert await allocator.prefer(NIC, ["1", "0"], [], 1) == ["0"]
+        node.configure(LoadedConfig.parse("version: 1", ""))
+        with pytest.raises(Refused, match="has just stopped being a pool"):
+            await allocator.allocate(NIC, ["0"])
+        await eventually(lambda: observer.refused.called)
+        assert not observer.decided.called
