@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from devplugin.hardware import pci, verbs
+from devplugin.hardware import verbs
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
 from devplugin.model.snapshot import IMEX_CHANNEL
@@ -262,27 +262,27 @@ def test_gpus_may_come_late_go_and_change_index(node, watch):
 def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads(
     nics_only, watch, monkeypatch
 ):
-    slow = []
+    asked = []
 
     async def ask(timeouts):
-        slow.append("verbs")
+        asked.append("verbs")
         return verbs.NoVerbs("not here")
 
-    monkeypatch.setattr(pci, "_read_vpd", lambda path: slow.append("vpd") or b"")
     monkeypatch.setattr(verbs, "usable", lambda dev: True)
     monkeypatch.setattr(verbs, "ask", ask)
     watched = watch(nics_only)
     assert "sysfs alone" in watched.until().warnings[-1]
-    slow.clear()
+    # Were its VPD read again, the NIC would be dropped for managing NVSwitches.
+    (nics_only.function(NIC.id) / "vpd").write_bytes(standin.vpd(VA=b"SMDL=SW_MNG"))
     [port] = NIC.ports
     for state, rate, kept in ("DOWN", 10, port.rate_gbps), ("ACTIVE", 50, 50), ("INIT", 10, 50):
         nics_only.set_port(NIC.name, replace(port, state=state, rate_gbps=rate))
         expected = (replace(port, state=state, rate_gbps=kept),)
         watched.until(lambda s, expected=expected: s.machine.devices[NIC.id].ports == expected)
-    assert not slow
+    assert len(asked) == 1
     nics_only.add_nic(plugged_in("mlx5_9", "uverbs9"))
-    watched.until(lambda s: len(slow) > 1)
-    assert slow == ["vpd", "verbs"]
+    snapshot = watched.until(lambda s: len(asked) == 2 and "0000:77:00.0" in s.machine.devices)
+    assert NIC.id in snapshot.machine.devices
 
 
 def plugged_in(name, uverbs):

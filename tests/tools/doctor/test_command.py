@@ -76,7 +76,9 @@ def test_bad_input_names_its_flag(flag):
 
 
 def test_a_jobs_pod_needs_no_node_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(credentials, "_is_in_cluster", lambda: True)
+    write(account := tmp_path / "serviceaccount", token="a job's")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", account)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "api.invalid")
     write(tmp_path / "class")
     result = doctor(f"--sysfs-root={tmp_path}", f"--dev-root={tmp_path}")
     assert (result.exit_code, "no API server was given" in result.stdout) == (0, True)
