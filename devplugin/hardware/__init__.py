@@ -1,4 +1,4 @@
-"""What the node really has, from NVML, sysfs and verbs. The libraries load only in children.
+"""Finds and watches the node's GPUs and NICs. NVML, verbs and CUDA load only in child processes.
 
 Start at `monitor`, which joins `gpu_watch` and `nic_watch`. The first supervises `nvml_child`; the
 second reads sysfs through `rdma`.

@@ -10,7 +10,6 @@ import ctypes
 import itertools
 import os
 import uuid
-from collections.abc import Callable
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from devplugin.hardware import driver
 from devplugin.system.parent import Parent, json_codec
 
 LIBRARY = "libcuda.so.1"
-NO_DEVICE, SYSTEM_NOT_READY, DRIVER_MISMATCH, COMPAT_NOT_SUPPORTED = 100, 802, 803, 804
+SYSTEM_NOT_READY, DRIVER_MISMATCH, COMPAT_NOT_SUPPORTED = 802, 803, 804
 _NOT_FOUND, _PEER_ACCESS_ALREADY_ENABLED = 500, 704
 _DMA_BUF_SUPPORTED = 124  # a device attribute
 _DMA_BUF_FD = 1  # a type of handle
@@ -39,7 +38,7 @@ class CudaError(Exception):
 
     def __init__(self, call: str, code: int, name: str) -> None:
         super().__init__(f"{call} failed with error {code} ({name})")
-        self.call, self.code, self.name = call, code, name
+        self.code = code
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,21 +59,15 @@ class Memory:
     size: int
 
 
-def find_library(driver_root: Path) -> Path | None:
-    """Finds libcuda under a driver root. The driver installs it beside NVML."""
-    nvml = driver.find_library(driver_root)
-    path = nvml.with_name(LIBRARY) if nvml else None
-    return path if path and path.is_file() else None
-
-
 class Cuda:
     """The loaded library. Its methods raise CudaError."""
 
     def __init__(self, driver_root: Path | None) -> None:
-        """Without a root, or a library in it, loads what a job would: the loader's first choice."""
-        found = find_library(driver_root) if driver_root else None
+        """Loads the root's library or, without one, what a job would: the loader's first choice."""
+        nvml = driver.find_library(driver_root) if driver_root else None
+        own = nvml.with_name(LIBRARY).absolute() if nvml else None  # the two are installed together
         try:
-            self._library = ctypes.CDLL(str(found.absolute()) if found else LIBRARY)
+            self._library = ctypes.CDLL(str(own) if own and own.is_file() else LIBRARY)
         except OSError as error:
             raise NoCuda(str(error)) from None
 
@@ -107,7 +100,7 @@ class Cuda:
             return False
 
     def context(self, device: CudaDevice) -> Context:
-        """The device's primary context: the same one at each call."""
+        """Returns the device's primary context: the same one at each call."""
         context = c_void_p()
         self._call("cuDevicePrimaryCtxRetain", byref(context), device.handle)
         return Context(context.value or 0)
@@ -139,7 +132,7 @@ class Cuda:
         return data.raw
 
     def dma_buf(self, memory: Memory) -> int:
-        """A file descriptor through which a NIC can register the memory."""
+        """Returns a file descriptor through which a NIC can register the memory."""
         self._enter(memory.context)
         address, size = c_uint64(memory.address), c_size_t(memory.size)
         call = "cuMemGetHandleForAddressRange"
@@ -147,22 +140,15 @@ class Cuda:
 
     def copy_to_peer(self, source: Memory, target: Memory, times: int = 1) -> float:
         """Copies between two GPUs, and returns the seconds that took by the GPU's clock."""
-
-        def copy() -> None:
-            to = c_uint64(target.address), c_void_p(target.context)
-            out_of = c_uint64(source.address), c_void_p(source.context)
-            for _ in range(times):
-                self._call("cuMemcpyPeerAsync", *to, *out_of, c_size_t(source.size), None)
-
         self._enter(source.context)
-        return self._timed(copy)
-
-    def _timed(self, enqueue: Callable[[], None]) -> float:
+        to = c_uint64(target.address), c_void_p(target.context)
+        out_of = c_uint64(source.address), c_void_p(source.context)
         start, end, milliseconds = c_void_p(), c_void_p(), c_float()
         for event in start, end:
             self._call("cuEventCreate", byref(event), 0)
         self._call("cuEventRecord", start, None)
-        enqueue()
+        for _ in range(times):
+            self._call("cuMemcpyPeerAsync", *to, *out_of, c_size_t(source.size), None)
         self._call("cuEventRecord", end, None)
         self._call("cuEventSynchronize", end)
         self._call("cuEventElapsedTime", byref(milliseconds), start, end)

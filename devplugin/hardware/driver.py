@@ -1,4 +1,4 @@
-"""NVIDIA's driver as files show it, which is far cheaper than asking NVML."""
+"""Reads what files show of NVIDIA's driver, which is far cheaper than asking NVML."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ class DriverTraces:
     """
 
     library: tuple[int, int] | None = None
-    """Its inode and the time of its last change."""
+    """NVML's inode, and the time of its last change."""
     kernel: frozenset[str] = frozenset()
     """The module's version, the PCI functions bound to it, and its device nodes."""
 
@@ -80,8 +80,8 @@ def find_library(root: Path) -> Path | None:
         for _ in range(_MAX_SYMLINKS):
             if not path.is_symlink():
                 break
-            target = path.readlink()  # Debian's are absolute, and mean the host's root
-            path = root / target.relative_to("/") if target.root else path.parent / target
+            link = path.readlink()  # Debian's are absolute, and mean the host's root
+            path = root / link.relative_to("/") if link.root else path.parent / link
         if path.is_file():
             return path
     return None

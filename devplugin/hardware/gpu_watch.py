@@ -44,7 +44,7 @@ class GpuWatch:
         self.inventory = inventory
         self.xids: list[Xid] = []
         self.state: NvmlState | None = None
-        """None until there is something to publish."""
+        """How NVML is doing; None until there is something to publish."""
         self.warnings: tuple[str, ...] = ()
         self.nodes = frozenset[str]()
         """The device nodes that all GPUs share."""
@@ -63,7 +63,7 @@ class GpuWatch:
         self._stray_xid: int | None = None
         """The last Xid that named no GPU."""
         self._surveyed: tuple[object, GpuSurvey] = None, GpuSurvey()
-        """The last survey, after what it was made from. One reads sysfs, so it is reused."""
+        """The last survey's input, and the survey. Making one reads sysfs, so it is reused."""
         self._applied: object = None
         """What the inventory was last updated from."""
 
@@ -87,12 +87,14 @@ class GpuWatch:
             await child.ended()
 
     def resume(self) -> None:
+        """Lets a new child start after `release`."""
         if self._released:
             self._released = False
             self._retry_s = self._timeouts.retry_s
             self._interrupted.set()
 
     async def _watch_driver(self, worker: Worker) -> None:
+        """Polls the driver's files, to notice an install, an upgrade or a new device node."""
         while True:
             traces = await worker.call(partial(driver.traces, self._roots))
             if self._traces not in (None, traces):
@@ -105,6 +107,7 @@ class GpuWatch:
             await asyncio.sleep(self._timeouts.poll_s)
 
     async def _supervise(self, worker: Worker) -> None:
+        """Starts one child after another, with a growing pause between them."""
         while True:
             self._interrupted.clear()
             self._driver_changed = False
@@ -113,12 +116,8 @@ class GpuWatch:
                 await self._pause(self._timeouts.longest_retry_s)
                 continue
             arguments = str(self._roots.driver), msgspec.json.encode(self._crashes.plan()).decode()
-            async with (
-                self._in_session,
-                Child[NvmlReport](
-                    "devplugin.hardware.nvml_child", *arguments, codec=_CODEC
-                ) as child,
-            ):
+            child = Child[NvmlReport]("devplugin.hardware.nvml_child", *arguments, codec=_CODEC)
+            async with self._in_session, child:
                 self._children.append(child)
                 pause_s = await self._use(child, worker)
             await self._pause(pause_s)
@@ -152,9 +151,8 @@ class GpuWatch:
                 self._crashes.note(session.suspect())
                 self._stall(f"The NVML process {end}")
                 return self._retry_s
-        self._crashes = CrashRecord(
-            timeouts
-        )  # a reset or a new driver gives every GPU a new chance
+        # A reset or a new driver gives every GPU a new chance.
+        self._crashes = CrashRecord(timeouts)
         return pause_s
 
     async def _follow(
@@ -249,13 +247,13 @@ class GpuWatch:
             )
 
     def _event_warnings(self, session: NvmlSession) -> list[str]:
-        deaf: dict[str, list[str]] = {}
+        unheard: dict[str, list[str]] = {}
         for index, reading in sorted(session.readings.items()):
             if cause := reading.event_error or session.event_error:
-                deaf.setdefault(cause, []).append(f"GPU{index}")
+                unheard.setdefault(cause, []).append(f"GPU{index}")
         warnings = [
             f"Xids of {', '.join(names)} go unheard ({cause}), so only polling finds faults there."
-            for cause, names in deaf.items()
+            for cause, names in unheard.items()
         ]
         if self._stray_xid is not None:
             warnings.append(f"Xid {self._stray_xid} named no GPU; see the kernel's log.")
@@ -279,9 +277,9 @@ class GpuWatch:
         self._set_state(NvmlState.STALLED, f"{cause}, so {effect}.")
         if not self._stall_timer:
             loop = asyncio.get_running_loop()
-            self._stall_timer = loop.call_later(self._timeouts.stall_s, self._give_up)
+            self._stall_timer = loop.call_later(self._timeouts.stall_s, self._doubt_every_gpu)
 
-    def _give_up(self) -> None:
+    def _doubt_every_gpu(self) -> None:
         self.inventory.doubt_all(f"NVML has been stalled for over {self._timeouts.stall_s:g} s")
         self._changed()
 

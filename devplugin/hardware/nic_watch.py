@@ -14,7 +14,7 @@ from devplugin.hardware.sysfs import attribute, inodes, names
 from devplugin.model import Absence, Machine, Nic
 from devplugin.system.worker import Worker
 
-_LOOKS = 4  # at most, in one scan
+_MAX_LOOKS = 4  # in one scan
 _MAX_MISSING = 64  # the hidden are bounded by the PCI functions that exist
 
 
@@ -24,7 +24,7 @@ class NicScan:
 
     live: tuple[Nic, ...] = ()
     hidden: tuple[Nic, ...] = ()
-    """Those that have moved into a pod's network namespace."""
+    """The NICs that have moved into a pod's network namespace."""
     barred: frozenset[str] = frozenset()
     """The addresses of functions that manage NVSwitches."""
     rdma_cm: bool = False
@@ -45,7 +45,7 @@ class _NicScanner:
 
     def scan(self, known: Collection[Nic]) -> NicScan:
         # A device comes and goes in several steps, and must not be remembered half gone.
-        for _ in range(_LOOKS):
+        for _ in range(_MAX_LOOKS):
             previous, self._last = self._last, self._look(known)
             if self._last == previous:
                 break
@@ -107,10 +107,11 @@ class NicInventory:
 
     def __init__(self, known: Iterable[Nic]) -> None:
         self.nics = {nic.id: nic for nic in known}
-        """The longest absent first."""
+        """By ID, with the one that has been absent longest first."""
         self.absent: dict[str, Absence] = {}
 
     def update(self, scan: NicScan) -> None:
+        """Takes in a scan. A known NIC that it lacks stays, as hidden or missing."""
         live = {nic.id: _with_last_rates(nic, self.nics.get(nic.id)) for nic in scan.live}
         newcomers = [nic for nic in scan.live if nic.id not in self.nics]
         hidden = {nic.id: nic for nic in scan.hidden}
@@ -131,6 +132,7 @@ class NicInventory:
             self.forget(nic_id)
 
     def forget(self, nic_id: str) -> None:
+        """Drops a NIC if it is absent."""
         if self.absent.pop(nic_id, None):
             del self.nics[nic_id]
 

@@ -54,7 +54,7 @@ def cpus_of(path: Path) -> frozenset[int]:
 
 
 def _hugepages(kib: int) -> str:
-    """The resource's name, which has the size in its largest whole unit."""
+    """Returns the name of a hugepages resource, which has the size in its largest whole unit."""
     for unit, size in ("Gi", 1 << 20), ("Mi", 1 << 10):
         if kib % size == 0:
             return f"hugepages-{kib // size}{unit}"

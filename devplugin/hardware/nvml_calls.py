@@ -1,4 +1,4 @@
-"""What NVML says of one GPU and of its MIG instances. Only the NVML child may import this."""
+"""Reads one GPU and its MIG instances through NVML. Only the NVML child may import this."""
 
 import ctypes
 import math
@@ -15,7 +15,7 @@ from devplugin.model.devices import pci_address
 
 _GPU_IS_SICK = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _NO_SUCH_THING = (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_SUPPORTED)
-_NOT_TOLD = (
+_UNSUPPORTED = (
     *_NO_SUCH_THING,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -36,29 +36,35 @@ _RECOVERY_ACTIONS = {
     6: RecoveryAction.RESET,  # of the bus; 5 concerns the IMEX domain, not this GPU
     7: RecoveryAction.REBOOT,  # of the whole system
 }
-# A gap in the indexes, or an instance that was destroyed between two calls.
-_GONE = pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT
-_NO_ACCESS = "the container needs both SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
-_PROFILE_IN_NAME = re.compile(r"mig ((?:\d+c\.)?\d+g\.\d+gb(?:[+-][a-z]+(?:\.[a-z]+)*)?)$")
-# By NVML_GPU_INSTANCE_PROFILE_*, as numbers because older bindings lack the later names.
-_SUFFIXES = {
-    **dict.fromkeys((0, 1, 2, 3, 4, 5, 6, 9), ""),
-    **dict.fromkeys((7, 8), "+me"),
-    **dict.fromkeys((10, 11, 12, 17), "+gfx"),
-    **dict.fromkeys((13, 14), "-me"),
-    **dict.fromkeys((15, 16), "+me.all"),
-}
-# The shape of /proc/driver/nvidia-caps/mig-minors, which lists every instance that could exist.
-_FIRST_MINOR, _GPUS, _GPU_INSTANCES, _COMPUTE_INSTANCES = 3, 32, 15, 8
+
+
+def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
+    """Makes a call, or returns None if this GPU or driver never tells. Other errors raise."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value not in _UNSUPPORTED:
+            raise
+        return None
+
+
+def _if_readable(call: Callable[..., Any], *arguments: object) -> Any:
+    """Makes a call, or returns None after any error that leaves the GPU usable."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _GPU_IS_SICK:
+            raise
+        return None
 
 
 def identity(handle: object, gpu_id: str) -> GpuIdentity:
-    memory = _detail(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = _if_readable(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return GpuIdentity(
         uuid=gpu_id,
-        pci_address=_address(vital(pynvml.nvmlDeviceGetPciInfo, handle)),
-        minor=vital(pynvml.nvmlDeviceGetMinorNumber, handle),
-        product=_detail(pynvml.nvmlDeviceGetName, handle),
+        pci_address=_address(_if_supported(pynvml.nvmlDeviceGetPciInfo, handle)),
+        minor=_if_supported(pynvml.nvmlDeviceGetMinorNumber, handle),
+        product=_if_readable(pynvml.nvmlDeviceGetName, handle),
         memory_mib=memory.total >> 20 if memory else None,
     )
 
@@ -79,8 +85,8 @@ def active_links(handle: object) -> tuple[list[int], set[str]]:
 
 
 def link(handle: object, number: int) -> NvLink:
-    kind = _detail(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, number)
-    remote = _detail(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, number)
+    kind = _if_readable(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, number)
+    remote = _if_readable(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, number)
     return NvLink(_FAR_ENDS.get(kind, FarEnd.UNKNOWN), _address(remote))
 
 
@@ -96,9 +102,9 @@ def reaches(index: int, other: int) -> bool:
 
 def vitals(handle: object, nvlinks: int, fabric_ready: bool | None) -> Vitals:
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-    rows = vital(pynvml.nvmlDeviceGetRemappedRows, handle)
+    rows = _if_supported(pynvml.nvmlDeviceGetRemappedRows, handle)
     return Vitals(
-        uncorrected_ecc=vital(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        uncorrected_ecc=_if_supported(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
         remap_pending=bool(rows[2]) if rows else None,
         remap_failed=bool(rows[3]) if rows else None,
         recovery_action=_recovery_action(handle),
@@ -109,19 +115,19 @@ def vitals(handle: object, nvlinks: int, fabric_ready: bool | None) -> Vitals:
 
 def _recovery_action(handle: object) -> RecoveryAction | None:
     field = pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
-    values = vital(pynvml.nvmlDeviceGetFieldValues, handle, [field])
+    values = _if_supported(pynvml.nvmlDeviceGetFieldValues, handle, [field])
     if not values or values[0].nvmlReturn != pynvml.NVML_SUCCESS:
         return None
     return _RECOVERY_ACTIONS.get(values[0].value.uiVal)
 
 
 def fabric(handle: object) -> tuple[bool | None, str | None]:
-    """Whether the GPU has joined its fabric, if it has one, and then its clique."""
+    """Returns whether the GPU has joined its fabric (None without one), and its clique."""
     for call, info in (
         (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v2_t()),
         (pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()),  # older drivers
     ):
-        if vital(call, handle, ctypes.byref(info)) is None:
+        if _if_supported(call, handle, ctypes.byref(info)) is None:
             continue
         state = info.state & 0xFF  # one byte in C; pynvml reads the padding too
         if state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
@@ -133,77 +139,67 @@ def fabric(handle: object) -> tuple[bool | None, str | None]:
     return None, None
 
 
-def vital(call: Callable[..., Any], *arguments: object) -> Any:
-    """Makes a call, or returns None if this GPU or driver never tells. Other errors raise."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value not in _NOT_TOLD:
-            raise
-        return None
-
-
-def _detail(call: Callable[..., Any], *arguments: object) -> Any:
-    """Makes a call, or returns None after any error that leaves the GPU usable."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _GPU_IS_SICK:
-            raise
-        return None
-
-
 def _address(pci_info: Any) -> str | None:
     address = pci_address(pci_info.busId) if pci_info else None
     return None if address and address.endswith(_HIDDEN_ADDRESS) else address
 
 
-class MigReader:
-    """Reads one GPU's MIG instances at each poll.
+# A gap in the indexes, or an instance that was destroyed between two calls.
+_INSTANCE_GONE = pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT
+_NO_MIG_ACCESS = "the container needs both SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
+_PROFILE_IN_NAME = re.compile(r"mig ((?:\d+c\.)?\d+g\.\d+gb(?:[+-][a-z]+(?:\.[a-z]+)*)?)$")
+# By NVML_GPU_INSTANCE_PROFILE_*, as numbers because older bindings lack the later names.
+_SUFFIXES = {
+    **dict.fromkeys((0, 1, 2, 3, 4, 5, 6, 9), ""),
+    **dict.fromkeys((7, 8), "+me"),
+    **dict.fromkeys((10, 11, 12, 17), "+gfx"),
+    **dict.fromkeys((13, 14), "-me"),
+    **dict.fromkeys((15, 16), "+me.all"),
+}
+# The shape of /proc/driver/nvidia-caps/mig-minors, which lists every instance that could exist.
+_FIRST_MINOR, _GPUS, _GPU_INSTANCES, _COMPUTE_INSTANCES = 3, 32, 15, 8
 
-    Naming one takes many calls, so names are kept.
-    """
+
+class MigReader:
+    """Reads one GPU's MIG instances at each poll. It keeps their profiles, which are costly."""
 
     def __init__(self) -> None:
         self._profiles: dict[object, str] = {}
 
     def read(self, gpu: object, minor: int | None) -> MigLayout | None:
-        """Returns None unless the GPU is in MIG mode.
-
-        A mode that is only pending does not count.
-        """
-        mode = vital(pynvml.nvmlDeviceGetMigMode, gpu)
+        """Returns the GPU's instances, or None if MIG mode is off or only pending."""
+        mode = _if_supported(pynvml.nvmlDeviceGetMigMode, gpu)
         if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             return None
         known, self._profiles = self._profiles, {}
         instances, error = [], None
-        for index in range(vital(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0):
+        for index in range(_if_supported(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0):
             try:
                 instances.append(self._instance(gpu, minor, index, known))
             except pynvml.NVMLError_NoPermission:
-                error = _NO_ACCESS
+                error = _NO_MIG_ACCESS
             except pynvml.NVMLError_NotSupported:
                 error = "NVML does not describe them"
             except pynvml.NVMLError as failure:
-                if failure.value not in _GONE:
+                if failure.value not in _INSTANCE_GONE:
                     raise
         if not instances and _access_denied(gpu):
-            error = _NO_ACCESS
+            error = _NO_MIG_ACCESS
         return MigLayout(tuple(instances), error)
 
     def _instance(
         self, gpu: object, minor: int | None, index: int, known: dict[object, str]
     ) -> MigInstance:
         handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index)
-        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        mig_id = pynvml.nvmlDeviceGetUUID(handle)
         gpu_instance = pynvml.nvmlDeviceGetGpuInstanceId(handle)
         compute_instance = pynvml.nvmlDeviceGetComputeInstanceId(handle)
         shape = pynvml.nvmlDeviceGetAttributes(handle)
-        key = uuid, gpu_instance, bytes(shape)  # nothing promises a new UUID for a new shape
+        key = mig_id, gpu_instance, bytes(shape)  # nothing promises a new UUID for a new shape
         profile = known.get(key) or _profile(gpu, gpu_instance, shape) or _profile_in_name(handle)
         self._profiles[key] = profile
         return MigInstance(
-            id=uuid,
+            id=mig_id,
             index=index,
             profile=profile,
             capabilities=capabilities(minor, gpu_instance, compute_instance),
@@ -211,7 +207,7 @@ class MigReader:
 
 
 def capabilities(minor: int | None, gpu_instance: int, compute_instance: int) -> tuple[str, ...]:
-    """The nodes of a GPU instance and of a compute instance in it; none if the driver has none."""
+    """Returns the device nodes of a GPU instance and its compute instance, if there are any."""
     if minor is None or minor >= _GPUS:
         return ()
     if gpu_instance >= _GPU_INSTANCES or compute_instance >= _COMPUTE_INSTANCES:
@@ -221,14 +217,14 @@ def capabilities(minor: int | None, gpu_instance: int, compute_instance: int) ->
 
 
 def nominal_gb(instance_mib: int, gpu_bytes: int) -> int:
-    """The size in a profile's name: whole eighths of the GPU's whole GiB; a half rounds up."""
+    """Returns the size in a profile's name: eighths of the GPU's GiB; a half rounds up."""
     eighths = math.ceil(8 * (instance_mib << 20) / gpu_bytes)
     return (eighths * math.ceil(gpu_bytes / 2**30) + 4) // 8
 
 
 def _profile(gpu: object, gpu_instance: int, shape: Any) -> str | None:
     """Names an instance's profile as NVIDIA's plugin does. None if we lack the privileges."""
-    memory = vital(pynvml.nvmlDeviceGetMemoryInfo, gpu)
+    memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, gpu)
     suffix = _suffix(gpu, gpu_instance)
     if not memory or suffix is None:
         return None
@@ -238,10 +234,10 @@ def _profile(gpu: object, gpu_instance: int, shape: Any) -> str | None:
 
 
 def _suffix(gpu: object, gpu_instance: int) -> str | None:
-    handle = vital(pynvml.nvmlDeviceGetGpuInstanceById, gpu, gpu_instance)
-    if handle and (info := vital(pynvml.nvmlGpuInstanceGetInfo, handle)):
+    handle = _if_supported(pynvml.nvmlDeviceGetGpuInstanceById, gpu, gpu_instance)
+    if handle and (info := _if_supported(pynvml.nvmlGpuInstanceGetInfo, handle)):
         for kind, suffix in _SUFFIXES.items():  # a profile's ID is not its kind, and varies by GPU
-            profile = vital(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, kind, 1)
+            profile = _if_supported(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, kind, 1)
             if profile and profile.id == info.profileId:
                 return suffix
     return None

@@ -1,6 +1,7 @@
 """The only process that calls NVML. Each GPU has one thread, so a hang stops that GPU alone.
 
-In one such process an index always means the same GPU. When that ends, it reports `GpusChanged`.
+An NVML index means the same GPU for as long as this process is of use: once the GPUs change, it
+reports `GpusChanged`, and is replaced.
 """
 
 import ctypes
@@ -137,6 +138,7 @@ class _Poller:
         )
 
     def _register(self, handle: object, uuid: str) -> str | None:
+        """Subscribes to the GPU's events unless that is done. Returns why it failed, if it did."""
         if not self._registered:
             try:
                 self._events.register(handle, uuid, self._poll_now)

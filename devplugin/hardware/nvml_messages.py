@@ -1,7 +1,6 @@
 """What the NVML child is asked, and what it reports.
 
-Reports come whenever they are ready, so one about a GPU names it by index, and silence means a
-hang.
+Reports come unasked, whenever they are ready. Silence about a GPU means that a call on it hangs.
 """
 
 from enum import Enum
@@ -12,7 +11,7 @@ from devplugin.model import MigInstance, Vitals
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
-    """Tagged with its class's name, so that a union of them can be decoded."""
+    """A message that is tagged with its class's name, so that a union can be decoded."""
 
 
 class PollPlan(_Message, frozen=True):
@@ -85,7 +84,7 @@ class MigLayout(msgspec.Struct, frozen=True):
 
     instances: tuple[MigInstance, ...]
     error: str | None
-    """Why there may be more."""
+    """Why some instances could not be read."""
 
 
 class GpuReading(_Message, frozen=True):
@@ -122,7 +121,7 @@ class EventsFail(_Message, frozen=True):
     """Waiting for NVML's events has begun to fail, or works again."""
 
     reason: str | None
-    """None when they work again."""
+    """Why it fails; None once it works again."""
 
 
 class NvLinkPeers(_Message, frozen=True):

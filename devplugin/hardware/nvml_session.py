@@ -22,10 +22,12 @@ class NvmlSession:
 
     def __init__(self, call_s: float, straggler_s: float) -> None:
         self._call_s, self._straggler_s = call_s, straggler_s
-        self._started = self.useful_at = monotonic()
+        self._started = monotonic()
+        self.useful_at = self._started
+        """When the child was last seen to be worth keeping."""
         self.count = 0
         self.readings: dict[int, GpuReading] = {}
-        """The latest of each GPU, however old."""
+        """The latest reading of each GPU, however old."""
         self.peers: dict[int, frozenset[int]] = {}
         self.event_error: str | None = None
         self._first_poll: int | None = None
@@ -41,7 +43,6 @@ class NvmlSession:
         self._read_at: dict[int, float] = {}
 
     def hear(self, report: NvmlReport) -> None:
-        """Takes in one report."""
         match report:
             case GpuCount(count):
                 if not self.count:
@@ -68,6 +69,7 @@ class NvmlSession:
                 self.event_error = reason
 
     def _tick(self) -> float:
+        """Notes that NVML has answered, and returns the clock by which silences are timed."""
         now = monotonic()
         self._clock += min(now - self._last_answer, self._call_s / 2)
         self._last_answer = now
@@ -133,8 +135,7 @@ class NvmlSession:
 class CrashRecord:
     """Finds the GPUs whose calls crash the child, so that the next child leaves them alone.
 
-    It covers one run of crashes, since an index means one GPU only while NVML's list stays the
-    same.
+    It covers one run of crashes: an index means one GPU only while NVML's list stays the same.
     """
 
     def __init__(self, timeouts: HardwareTimeouts) -> None:
@@ -143,6 +144,7 @@ class CrashRecord:
         self._skipped_until: dict[int, float] = {}
 
     def note(self, culprit: int | None) -> None:
+        """Records a crash, with the index of the GPU to blame if that is known."""
         self._crashed = True
         if culprit is not None:
             self._skipped_until[culprit] = monotonic() + self._timeouts.skip_s

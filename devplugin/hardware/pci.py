@@ -16,12 +16,6 @@ _EXTENDED_START, _CONFIG_BYTES = 0x100, 0x1000
 _ACS = 0x000D
 _REDIRECTS = 0x04 | 0x08  # requests, completions
 _DIRECT_TRANSLATED = 0x40  # set by operators who keep ACS on, and let ATS bypass it
-MELLANOX = "15b3"
-_DMA_FUNCTION = "2100"
-_MANAGES_NVSWITCHES = b"SMDL=SW_MNG"
-_FUNCTIONS_IN_SLOT = 8
-_MAX_VPD_BYTES = 32 << 10
-_LARGE_RESOURCE, _READ_ONLY_FIELDS = 0x80, 0x90  # tags, from the PCI specification
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -74,13 +68,13 @@ class PciTree:
 
 
 def function_of(device: Path | None) -> Path | None:
-    """The PCI function that `device` is, or hangs below as virtio nodes and subfunctions do."""
+    """Finds the PCI function that `device` is, or hangs below as virtio and subfunctions do."""
     upwards = (device, *device.parents) if device else ()
     return next((path for path in upwards if _FUNCTION.fullmatch(path.name)), None)
 
 
 def physical_function(function: Path) -> str | None:
-    """The address of a VF's PF; None for any other function."""
+    """Returns the address of a VF's PF; None for any other function."""
     parent = target(function / "physfn")
     return parent.name if parent else None
 
@@ -126,7 +120,7 @@ def _acs_redirects(config: Path) -> bool | None:
 
 
 def _nearest_cpu_nodes(directory: Path) -> dict[str, int]:
-    """For each value of `numa_node` that can be trusted, the node to report.
+    """Maps each value of `numa_node` that can be trusted to the NUMA node to report.
 
     The kubelet cannot align a pod to a node without CPUs, so the nearest with some stands in.
     """
@@ -144,6 +138,14 @@ def _nearest_cpu_nodes(directory: Path) -> dict[str, int]:
         if len(closest) == 1:
             nearest[str(node)] = closest[0]
     return nearest
+
+
+MELLANOX = "15b3"
+_DMA_FUNCTION = "2100"
+_MANAGES_NVSWITCHES = b"SMDL=SW_MNG"
+_FUNCTIONS_IN_SLOT = 8
+_MAX_VPD_BYTES = 32 << 10
+_LARGE_RESOURCE, _READ_ONLY_FIELDS = 0x80, 0x90  # tags, from the PCI specification
 
 
 class VpdCache:
@@ -177,14 +179,14 @@ class VpdCache:
         return None if None in contents else False
 
     def card_id(self, function: Path) -> bytes | None:
-        """The field `V3`, which is equal for a NIC and its DMA function."""
+        """Returns the VPD's field `V3`, which is equal for a NIC and its DMA function."""
         return dict(_vpd_fields(self.read(function) or b"")).get(b"V3") or None
 
 
 def dma_functions(
     tree: PciTree, vpd: VpdCache, pfs: set[str], warnings: list[str]
 ) -> dict[str, DmaFunction]:
-    """The Data Direct DMA function of each of these PFs that has one, by the PF's address."""
+    """Finds the Data Direct DMA function of each of these PFs that has one, by the PF's address."""
     on_bus = [
         function
         for link in (entries(tree.sysfs / "bus/pci/devices") if pfs else ())
@@ -228,7 +230,7 @@ def _read_vpd(path: Path) -> bytes | None:
 
 
 def _vpd_fields(vpd: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The read-only fields, as keyword and value. A field that is cut short is left out.
+    """Yields a VPD's read-only fields, as keyword and value. One that is cut short is left out.
 
     A VPD is a row of resources, each a tag, two bytes of length and a body. The read-only one's
     body is a row of fields, each two letters, one byte of length and a value.

@@ -1,4 +1,4 @@
-"""RDMA devices as sysfs shows them.
+"""Reads the RDMA devices from sysfs.
 
 The walk starts at `class/infiniband`, never at the netdevs: a bond has no PCI link, and ordinary
 Ethernet cards are none of our business.
@@ -33,15 +33,15 @@ class _Found:
     """An RDMA device, before it is known whether it counts as a NIC."""
 
     nic: Nic
-    """Still without an address, which depends on the function's other devices."""
+    """It has no PCI address yet: of a function's devices, only the first NIC gets that."""
     function: Path | None
-    """None unless it is a device of the PCI function itself."""
+    """Its PCI function, unless it only hangs below one, as soft-RoCE and subfunctions do."""
 
 
 def scan(
     tree: PciTree, dev: Path, warnings: list[str], vpd: VpdCache
 ) -> tuple[list[Nic], frozenset[str]]:
-    """The NICs, and the addresses of the functions that manage NVSwitches and are left out."""
+    """Returns the NICs, and the addresses of the functions left out for managing NVSwitches."""
     nodes = _device_nodes(tree.sysfs)
     found = [
         _read(path, tree, nodes.get(path.name, []), dev)
@@ -155,6 +155,7 @@ def _device_nodes(sysfs: Path) -> dict[str, list[str]]:
 
 
 def node_exists(dev: Path, node: str) -> bool:
+    """Whether the device root has this node in `infiniband/`."""
     return os.access(dev / "infiniband" / node, os.F_OK)
 
 
@@ -187,7 +188,7 @@ def _read(path: Path, tree: PciTree, nodes: list[str], dev: Path) -> _Found:
 
 
 def _below(netdev: Path) -> Path | None:
-    """The device that carries a netdev; under a VLAN or a bond, its first member's."""
+    """Finds the device that carries a netdev; under a VLAN or a bond, its first member's."""
     for _ in range(_MAX_NETDEV_DEPTH):
         lower = [path for path in entries(netdev) if path.name.startswith("lower_")]
         if not lower:

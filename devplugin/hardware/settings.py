@@ -1,4 +1,4 @@
-"""Where to look for the hardware, how often, and how long to wait for it."""
+"""The settings of discovery: where to look for the hardware, and how long to wait for it."""
 
 from dataclasses import dataclass
 from pathlib import Path

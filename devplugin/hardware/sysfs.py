@@ -1,4 +1,4 @@
-"""Reading sysfs, where any entry may be absent, vanish, or refuse to be read."""
+"""Reads sysfs, where any entry may be absent, vanish, or refuse to be read."""
 
 import os
 import re
@@ -23,6 +23,7 @@ def attribute(path: Path | str) -> str:
 
 
 def inodes(directory: Path | str) -> dict[str, int]:
+    """Maps each name in a directory to its inode; empty if the directory cannot be read."""
     try:
         with os.scandir(directory) as found:
             return {entry.name: entry.inode() for entry in found}

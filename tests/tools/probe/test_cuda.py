@@ -22,9 +22,9 @@ def standin(node):
 def test_a_failed_start_tells_the_error_and_the_library(node, standin):
     standin.fail("cuInit", 803)
     cuda = Cuda(node.roots.driver)
-    with pytest.raises(CudaError) as caught:
+    with pytest.raises(CudaError, match="CUDA_ERROR_SYSTEM_DRIVER_MISMATCH") as caught:
         cuda.init()
-    assert (caught.value.code, caught.value.name) == (803, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH")
+    assert caught.value.code == 803
     assert cuda.path == standin.library.resolve()
 
 
