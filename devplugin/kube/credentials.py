@@ -16,7 +16,10 @@ _MAX_KUBECONFIG_BYTES = 1 << 20
 
 
 def connect(kubeconfig: Path | None, node_name: str | None, *, for_node: bool = True) -> Api | None:
-    """A client, or None if there is no API server to use. It sends no request."""
+    """Returns a client, or None if there is no API server to use. It sends no request.
+
+    Raises InputError if the credentials are bad, or if a client `for_node` has no node name.
+    """
     if kubeconfig is None and not _is_in_cluster():
         return None
     if for_node and not node_name:
@@ -54,6 +57,7 @@ def _is_in_cluster() -> bool:
 
 
 def _read(path: Path) -> "SingleConfig | None":
+    """Reads the current context of a kubeconfig."""
     import yaml
     from lightkube import KubeConfig
 

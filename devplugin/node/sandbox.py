@@ -28,17 +28,16 @@ _LONGEST_PAUSE_SECONDS = 60  # between checks of a strategy that overruns; each 
 _SKIPPED = Fallback(Cause.STRATEGY_OVERRAN, "skipped since it timed out")
 
 
-class _Worker:
-    """One child with one config. It starts at once, and is killed at its first failure."""
+class _StageProcess:
+    """A child that runs one config's stages. It starts at once, and is killed if it fails."""
 
     def __init__(self, config: Config, start_seconds: float) -> None:
         self.config = config
-        self.is_spoiled = False
-        """It has been killed, for it overran or broke."""
+        self.is_killed = False
         self._started = asyncio.Event()  # it has loaded the config, or has failed to
         self._in_use = asyncio.Lock()
         self._child: Child[object] | None = None
-        """Set while the child has its config and runs."""
+        """The child, from when it has loaded the config until it ends."""
         self._resources: Resources | None = None
         self._life = asyncio.create_task(self._live(start_seconds))
 
@@ -68,8 +67,8 @@ class _Worker:
             raise
 
     def kill(self) -> None:
-        if not self.is_spoiled:
-            self.is_spoiled = True
+        if not self.is_killed:
+            self.is_killed = True
             self._life.cancel()
 
     async def close(self) -> None:
@@ -116,7 +115,7 @@ class Sandbox:
         """The longest that a child gets to import and construct the stages."""
         self._load_seconds = load_seconds
         """How long a new config waits for its child, before it takes effect without."""
-        self._worker: _Worker | None = None
+        self._process: _StageProcess | None = None
         self._breakers: dict[frozenset[str], Breaker] = {}  # by the strategies that run together
 
     async def __aenter__(self) -> Self:
@@ -124,18 +123,18 @@ class Sandbox:
 
     async def __aexit__(self, *_: object) -> None:
         self._reset_breakers()
-        if self._worker:
-            await self._worker.close()
+        if self._process:
+            await self._process.close()
 
     async def load(self, loaded: LoadedConfig) -> None:
         """Changes to this config. The last one's child answers until the new one is ready."""
-        worker = None
+        process = None
         if any(strategy.third_party for strategy in loaded.strategies.values()):
-            worker = _Worker(loaded.config, self._start_seconds)
-            await worker.wait_for_start(self._load_seconds)
-        if self._worker:  # a call may be under way
-            asyncio.get_running_loop().call_later(self._seconds, self._worker.kill)
-        self._worker = worker
+            process = _StageProcess(loaded.config, self._start_seconds)
+            await process.wait_for_start(self._load_seconds)
+        if self._process:  # a call may be under way
+            asyncio.get_running_loop().call_later(self._seconds, self._process.kill)
+        self._process = process
         self._reset_breakers()
 
     async def decide(
@@ -151,41 +150,41 @@ class Sandbox:
         """
         if not (names := third_party_strategies(request, resources, strategies)):
             return decide(request, resources, strategies)
-        worker = self._usable_worker()
+        process = self._usable_process()
         breaker = self._breakers.setdefault(
             names, Breaker(f"The strategy {' with '.join(sorted(names))}", _LONGEST_PAUSE_SECONDS)
         )
         if breaker.tripped:
             outcome: Decision | Fallback = _SKIPPED
         else:
-            outcome = await worker.decide(
+            outcome = await process.decide(
                 request, resources, self._seconds if seconds is None else seconds
             )
         if isinstance(outcome, Decision):
             return outcome
-        if worker is self._worker:  # unless the config has changed meanwhile
-            self._usable_worker()  # now, or the next call would spend its second on the start
+        if process is self._process:  # unless the config has changed meanwhile
+            self._usable_process()  # starts one now, or the next call would have to wait for it
             if _is_late(outcome):
-                breaker.trip(partial(self._answers_in_time, worker.config, request, resources))
+                breaker.trip(partial(self._answers_in_time, process.config, request, resources))
         return decide(request, resources, strategies, instead=outcome)
 
-    def _usable_worker(self) -> _Worker:
-        """Returns the worker, after replacing it if it has been killed."""
-        assert self._worker  # `load` has seen the third-party stages
-        if self._worker.is_spoiled:
-            self._worker = _Worker(self._worker.config, self._start_seconds)
-        return self._worker
+    def _usable_process(self) -> _StageProcess:
+        """Returns the process, after replacing it if it has been killed."""
+        assert self._process  # `load` has seen the third-party stages
+        if self._process.is_killed:
+            self._process = _StageProcess(self._process.config, self._start_seconds)
+        return self._process
 
     async def _answers_in_time(
         self, config: Config, request: ContainerRequest, resources: Resources
     ) -> bool:
         """Tries a request again in a child of its own, where a hang keeps no other call waiting."""
-        worker = _Worker(config, self._start_seconds)
+        process = _StageProcess(config, self._start_seconds)
         try:
-            await worker.wait_for_start(self._start_seconds)
-            return not _is_late(await worker.decide(request, resources, self._seconds))
+            await process.wait_for_start(self._start_seconds)
+            return not _is_late(await process.decide(request, resources, self._seconds))
         finally:
-            await worker.close()
+            await process.close()
 
     def _reset_breakers(self) -> None:
         while self._breakers:

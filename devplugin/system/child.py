@@ -15,6 +15,7 @@ from typing import Generic, Self, TypeVar
 from devplugin.system.parent import HEADER_BYTES, Codec
 
 MAX_MESSAGE_BYTES = 16 << 20
+_REAP_SECONDS = 2
 T = TypeVar("T")
 
 
@@ -29,9 +30,9 @@ class Child(Generic[T]):
     is started and closed.
     """
 
-    def __init__(self, module: str, *arguments: str, codec: Codec, reap_s: float = 2) -> None:
+    def __init__(self, module: str, *arguments: str, codec: Codec) -> None:
         self.module = module
-        self._arguments, self._codec, self._reap_s = arguments, codec, reap_s
+        self._arguments, self._codec = arguments, codec
         self._process: Process | None = None
         self._start_error: str | None = None
         self._reading = asyncio.Lock()
@@ -71,7 +72,7 @@ class Child(Generic[T]):
     async def _reap(self) -> None:
         if self._process:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._reap_s), self._reading:
+                async with asyncio.timeout(_REAP_SECONDS), self._reading:
                     await self._process.communicate()
 
     @property

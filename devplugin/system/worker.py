@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
@@ -29,18 +28,19 @@ class Worker:
         self._jobs.put(None)
 
     def call(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        """Queues a job, and returns the future of its result."""
         future = Future[T]()
-        self._jobs.put(partial(_fulfil, future, job))
+
+        def fulfil() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._jobs.put(fulfil)
         return asyncio.wrap_future(future)
 
     def _work(self) -> None:
         while job := self._jobs.get():
             job()
-
-
-def _fulfil(future: Future[T], job: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)

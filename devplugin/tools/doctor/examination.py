@@ -60,11 +60,11 @@ class DoctorOptions:
     cuda: Literal["free", "all", "none"] = "free"
     """Which GPUs CUDA is tried on. `free` leaves out those that pods hold."""
     timeout_s: float = 60
-    """For each source of facts."""
+    """How long each source of facts may take."""
     wait_s: float = 0
     """For how long to examine again while the node may still be starting."""
     pause_s: float = 15
-    """Between two such examinations."""
+    """The pause between two such examinations."""
 
 
 async def examine(
@@ -101,7 +101,7 @@ def _awaited(facts: Facts, report: DoctorReport) -> list[str]:
 
 
 def judge(facts: Facts) -> DoctorReport:
-    """Runs every check."""
+    """Runs every check on the facts, and returns the report."""
     results = [check.run(facts) for check in CHECKS]
     failed = {result.id for result in results if result.status is CheckStatus.FAIL}
     exit_code = _FAILED if failed else 0
@@ -129,10 +129,7 @@ def judge(facts: Facts) -> DoctorReport:
 async def gather(
     options: DoctorOptions, config: Config, api: Api | None, known_cuda: CudaTrial | None = None
 ) -> Facts:
-    """Asks each source once.
-
-    One that fails or hangs gives an UnknownFact, and holds up no other.
-    """
+    """Asks each source of facts once. One that fails or hangs gives an UnknownFact."""
     roots, proc, seconds = options.roots, options.proc, options.timeout_s
     folder = Folder(options.kubelet_dir)
 
@@ -181,21 +178,9 @@ async def gather(
         plugin_folder=plugin_folder,
         permissions=permissions,
         holders=holders,
-        cuda=UnknownFact("--cuda is none"),
+        cuda=UnknownFact("not tried yet"),
     )
     return replace(facts, cuda=known_cuda or await _try_cuda(facts, options))
-
-
-async def _try_cuda(facts: Facts, options: DoctorOptions) -> CudaTrial | UnknownFact:
-    if options.described:
-        return DESCRIBED
-    try:
-        gpus = cuda_candidates(facts, even_held=options.cuda != "free")
-    except Skip as reason:
-        return UnknownFact(str(reason))
-    if options.cuda == "none":
-        return facts.cuda
-    return await cuda_trial(gpus, options.roots.driver, options.timeout_s)
 
 
 async def _read(what: str, job: Callable[[], T], seconds: float) -> T | UnknownFact:
@@ -207,6 +192,18 @@ async def _read(what: str, job: Callable[[], T], seconds: float) -> T | UnknownF
             return UnknownFact(f"reading {what} hangs: no answer in {seconds:g} s")
         except (OSError, ValueError, LookupError) as error:
             return UnknownFact(f"reading {what} failed: {error}")
+
+
+async def _try_cuda(facts: Facts, options: DoctorOptions) -> CudaTrial | UnknownFact:
+    if options.described:
+        return DESCRIBED
+    try:
+        gpus = cuda_candidates(facts, even_held=options.cuda != "free")
+    except Skip as reason:
+        return UnknownFact(str(reason))
+    if options.cuda == "none":
+        return UnknownFact("--cuda is none")
+    return await cuda_trial(gpus, options.roots.driver, options.timeout_s)
 
 
 def cuda_candidates(facts: Facts, even_held: bool) -> list[Gpu]:

@@ -1,4 +1,4 @@
-"""Everything that the checks may look at."""
+"""The facts about a node that `doctor` gathers, which are all that its checks may look at."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -141,7 +141,7 @@ class Facts:
     kernel: Kernel | UnknownFact
     memlock: Memlock | UnknownFact
     ports: Mapping[tuple[str, int], PortDetail] | UnknownFact
-    """By NIC ID and port number."""
+    """The RDMA ports, by NIC ID and port number."""
     pcie: Mapping[str, PcieFunction] | UnknownFact
     """By address: the devices, and the bridges above them."""
     interfaces: Mapping[str, Interface] | UnknownFact
@@ -150,7 +150,7 @@ class Facts:
     plugin_folder: PluginFolder | UnknownFact
     holders: Holders | UnknownFact
     permissions: Mapping[tuple[str, str], bool] | UnknownFact
-    """By resource and verb."""
+    """Whether the API server allows each resource and verb."""
     cuda: CudaTrial | UnknownFact
 
     @property

@@ -35,6 +35,7 @@ _ONLY_ON_THE_HOST = "sys/net/core/netdev_max_backlog"  # no other network namesp
 
 
 def kernel(roots: Roots, proc: Path) -> Kernel:
+    """Reads the kernel's release and modules, and which devices and nodes it shows."""
     modules, dmi = roots.sysfs / "module", roots.sysfs / "class/dmi/id"
     maker = attribute(dmi / "sys_vendor") + attribute(dmi / "product_name")
     netns_mode = attribute(modules / "ib_core/parameters/netns_mode")

@@ -23,20 +23,20 @@ CONFIG_MAP_VERBS = "list", "watch"
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
-class _Devices(msgspec.Struct, rename="pascal"):
+class _CheckpointData(msgspec.Struct, rename="pascal"):
     registered_devices: dict[str, frozenset[str] | None] | None = None
 
 
 class _Checkpoint(msgspec.Struct, rename="pascal"):
-    data: _Devices
+    data: _CheckpointData
 
 
-class _Verdict(msgspec.Struct):
+class _ReviewStatus(msgspec.Struct):
     allowed: bool = False
 
 
 class _Review(msgspec.Struct):
-    status: _Verdict
+    status: _ReviewStatus
 
 
 def out_of_reach(kubelet_dir: Path, proc: Path) -> UnknownFact | None:
@@ -74,6 +74,7 @@ def plugin_folder(folder: Folder, resources: Iterable[str]) -> PluginFolder:
 
 
 async def holders(machine: Machine, kubelet_dir: Path, state_dir: Path, seconds: float) -> Holders:
+    """Asks the kubelet and the allocation store which devices pods hold."""
     try:
         allocations, listing = await read_allocations(
             kubelet_dir, state_dir, NodeTimeouts(slow_list_seconds=seconds)
@@ -106,7 +107,6 @@ async def permissions(
                 verdict = msgspec.json.decode(answer, type=_Review).status
                 allowed[attributes["resource"], attributes["verb"]] = verdict.allowed
     except (ApiError, msgspec.DecodeError, TimeoutError) as error:
-        return UnknownFact(
-            f"the API server reviews no access: {str(error) or 'it gives no answer'}"
-        )
+        cause = str(error) or "it gives no answer"
+        return UnknownFact(f"the API server reviews no access: {cause}")
     return allowed

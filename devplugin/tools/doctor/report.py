@@ -104,12 +104,12 @@ class DoctorReport:
     time: str
     exit_code: int
     gpus: list[str]
-    """Their products, in PCI order."""
+    """The GPUs' products, in PCI order."""
     ports: list[PortReport]
     checks: list[CheckResult]
 
 
-class _Kept(Struct):
+class _ReportFile(Struct):
     version: Literal[1]
     boot_id: str
     report: DoctorReport
@@ -119,7 +119,7 @@ class BootReport:
     """The report in the state folder, which is valid until the node reboots."""
 
     def __init__(self, state_dir: Path, proc: Path) -> None:
-        self._file = StateFile.of_json(state_dir / "doctor.json", _Kept)
+        self._file = StateFile.of_json(state_dir / "doctor.json", _ReportFile)
         self._boot_id = attribute(path := proc / "sys/kernel/random/boot_id")
         if not self._boot_id:
             raise InputError(f"{path}: cannot read the boot's ID; check --proc-root")
@@ -129,4 +129,4 @@ class BootReport:
         return kept.report if kept and kept.boot_id == self._boot_id else None
 
     def save(self, report: DoctorReport) -> None:
-        self._file.save(_Kept(1, self._boot_id, report))
+        self._file.save(_ReportFile(1, self._boot_id, report))

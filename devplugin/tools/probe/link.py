@@ -1,4 +1,4 @@
-"""What two hosts say to each other: a line of JSON a message, each bounded and checked.
+"""The protocol between two probing hosts. A message is a line of JSON, bounded and checked.
 
 Hosts may run different releases, so the tags and the field names must stay.
 """
@@ -27,8 +27,7 @@ class Hello(Struct, frozen=True, tag="Hello"):
 
     protocol: int
     host: Name
-    roster: Name
-    """A digest of the sender's list of hosts."""
+    hosts_digest: Name = msgspec.field(name="roster")
 
 
 class Welcome(Struct, frozen=True, tag="Welcome"):

@@ -1,4 +1,6 @@
-"""RDMA between hosts, rail by rail and both ways.
+"""Measures RDMA between hosts, rail by rail and both ways.
+
+A rail is a NIC of one name, or of one place in --rails, on every host.
 
 A host has one partner at a time. The two take every step together, each telling the other how its
 part went, so they stay in step through any failure and never wait on a clock.
@@ -56,9 +58,9 @@ class Matrix:
         try:
             await self._rendezvous.reached(host)
         except Blocked as error:
-            self._found(blocked(there, error.obstacle))
+            self._share(blocked(there, error.obstacle))
             return None
-        self._found(there)
+        self._share(there)
         try:
             link = await self._rendezvous.link(host)
         except Blocked as error:
@@ -71,7 +73,7 @@ class Matrix:
                 await self._measure(link, str(host))
         except (Lost, TimeoutError) as error:
             link.close()
-            self._found(blocked(replace(there, test=Test.RAIL), _broken_off(error)))
+            self._share(blocked(replace(there, test=Test.RAIL), _broken_off(error)))
             return None
         return link
 
@@ -103,18 +105,18 @@ class Matrix:
                 continue
             if obstacle := _obstacle(ends):
                 tried |= not obstacle.skipped
-                self._found(blocked(result, obstacle))
+                self._share(blocked(result, obstacle))
                 continue
             tried = True
             for sender in sorted(ends):
                 if sender == self._own:
-                    self._found(await self._send(link, self._rails[name], result))
+                    self._share(await self._send(link, self._rails[name], result))
                 else:
                     with contextlib.suppress(Blocked):  # which the sender reports
                         await self._transfer(link, peer, self._rails[name], sending=False)
         if not tried:
             cure = "Free, or grant, the same NICs on both."
-            self._found(blocked(outward, Obstacle("the two have no usable rail in common", cure)))
+            self._share(blocked(outward, Obstacle("the two have no usable rail in common", cure)))
 
     async def _send(self, link: PeerLink, port: NicPort, result: ProbeResult) -> ProbeResult:
         try:
@@ -148,7 +150,8 @@ class Matrix:
             await step(None if sending else Verify(0))
         return figures
 
-    def _found(self, result: ProbeResult) -> None:
+    def _share(self, result: ProbeResult) -> None:
+        """Records a result, and adds it to those that the peers will be sent."""
         self._row.append(self._record(result))
 
 

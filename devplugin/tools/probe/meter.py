@@ -1,4 +1,4 @@
-"""What the probe asks of the one child process that touches the hardware, and how it asks.
+"""The parent's side of `meter_child`, the one process of the probe that touches the hardware.
 
 An "end" is one side of an RDMA connection: a buffer and its queue pairs.
 """
@@ -45,7 +45,7 @@ class Open(Struct, frozen=True, tag="Open", kw_only=True):
     nic: str
     port: int
     gid_index: int | None
-    """None on InfiniBand, which routes by LID."""
+    """The GID to send from; None on InfiniBand, which routes by LID."""
     size: int
     cpus: frozenset[int] = frozenset()
     traffic_class: int = 0
@@ -81,7 +81,7 @@ class StartCuda(Struct, frozen=True, tag="StartCuda"):
     """Loads and starts CUDA."""
 
     gpu: str | None = None
-    """Also makes a context on this one."""
+    """The ID of a GPU to make a context on as well."""
 
 
 class Copy(Struct, frozen=True, tag="Copy"):

@@ -13,6 +13,9 @@ from devplugin.tools.probe import meter
 from devplugin.tools.probe.meter import MARK_BYTES, MAX_MESSAGE_BYTES
 from devplugin.tools.probe.results import MAX_WORDS_LENGTH, Blocked, Obstacle
 
+if TYPE_CHECKING:
+    from devplugin.tools.probe.verbs_end import End
+
 _COPY_BYTES, _COPIES = 256 << 20, 20
 _DOCTOR = "Run `devplugin doctor`."
 _NO_ROUTE = "Check that the two ports' addresses can reach each other."
@@ -73,11 +76,7 @@ class _Gpus:
         return self._allocated[key]
 
 
-if TYPE_CHECKING:
-    from devplugin.tools.probe.verbs_end import End
-
-
-class _Bench:
+class _Hardware:
     """The open ends and the GPUs, which last from one request to the next."""
 
     def __init__(self, driver_root: Path) -> None:
@@ -124,6 +123,7 @@ class _Bench:
 
 
 def _explained(error: Exception) -> Obstacle:
+    """Turns any error into an obstacle, with a cure."""
     said = str(error)[:MAX_WORDS_LENGTH]
     match error:
         case Blocked():
@@ -143,6 +143,6 @@ if __name__ == "__main__":
     parent = Parent(json_codec(meter.MeterRequest))
     root, visible_gpus = parent.arguments
     os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
-    bench = _Bench(Path(root))
+    hardware = _Hardware(Path(root))
     for request in parent.requests():
-        parent.send(bench.answer(request))
+        parent.send(hardware.answer(request))

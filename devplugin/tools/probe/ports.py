@@ -27,7 +27,7 @@ class NicPort:
     """One port of a NIC, ready to be measured unless it has an obstacle."""
 
     name: str
-    """The NIC's, with `:<port>` from port 2 on."""
+    """The NIC's name, with `:<port>` from port 2 on."""
     nic: Nic
     link_layer: LinkLayer | None
     open: Open

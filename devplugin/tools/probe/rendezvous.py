@@ -6,13 +6,12 @@ Hosts may start at different times. That they connect is also the test of TCP.
 import asyncio
 import contextlib
 import hashlib
-import ipaddress
 import os
 import re
 import socket
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
-from ipaddress import ip_address
+from ipaddress import IPv6Address, ip_address
 
 from devplugin.model import InputError
 from devplugin.tools.probe import link
@@ -45,26 +44,28 @@ class Host:
     async def addresses(self) -> list[str]:
         """Resolves the host's name. Raises OSError."""
         with contextlib.suppress(ValueError):
-            return [str(ipaddress.ip_address(self.name))]
+            return [str(ip_address(self.name))]
         loop = asyncio.get_running_loop()
         found = await loop.getaddrinfo(self.name, None, type=socket.SOCK_STREAM)
         return list(dict.fromkeys(str(each[4][0]) for each in found))
 
 
 def parse_host(text: str, flag: str) -> Host:
+    """Parses HOST, HOST:PORT or [IPv6]:PORT. Raises InputError, which names the flag."""
     with contextlib.suppress(ValueError):
-        return Host(str(ipaddress.ip_address(text)))
+        return Host(str(ip_address(text)))
     match = _ENTRY.fullmatch(text.lower())
     port = int(match["port"] or DEFAULT_PORT) if match else 0
     with contextlib.suppress(ValueError):
         if match and 0 < port < 1 << 16:
-            name = match["name"] or str(ipaddress.IPv6Address(match["v6"]))
+            name = match["name"] or str(IPv6Address(match["v6"]))
             name.encode("idna")  # as the resolver will; an empty or overlong label raises
             return Host(name, port)
     raise InputError(f"{flag}: {text[:80]!r} is not HOST, HOST:PORT or [IPv6]:PORT")
 
 
 def parse_hosts(words: Iterable[str], own: Host | None) -> tuple[Host, ...]:
+    """Parses --peers into the sorted hosts, this one included. Raises InputError."""
     hosts = sorted({parse_host(word, "--peers") for word in words} | ({own} if own else set()))
     if len(hosts) == 1:
         raise InputError("--peers: a matrix needs two hosts; list them all, this one included")
@@ -79,26 +80,14 @@ def digest(hosts: Sequence[Host]) -> str:
 
 
 def partners(hosts: Sequence[Host], own: Host) -> list[Host]:
-    """This host's partners, round by round.
+    """Lists the peers in the order in which this host measures with them, one to a round.
 
-    Hosts i and j meet in round (i + j) mod n, in which nobody has a second partner. All follow
+    Hosts i and j pair up in round (i + j) mod n, in which nobody has a second partner. All follow
     one order of rounds, so the earliest pair can always go ahead: none waits in a ring.
     """
     place = hosts.index(own)
     by_round = (hosts[(round_ - place) % len(hosts)] for round_ in range(len(hosts)))
     return [host for host in by_round if host != own]
-
-
-async def local_address(host: Host) -> str | None:
-    """Returns the host's address if it is one of ours. Binding tells, and sends nothing."""
-    with contextlib.suppress(OSError):
-        for address in await host.addresses():
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            with contextlib.suppress(OSError), socket.socket(family) as trial:
-                trial.bind((address, 0))
-                if not ipaddress.ip_address(address).is_unspecified:
-                    return address
-    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,15 +97,15 @@ class Peers:
     hosts: Sequence[Host]
     own: Host | None = None
     wait_s: float = 120
-    """For the others to start."""
+    """How long the other hosts may take to start."""
     deadline_s: float = 3600
-    """For the whole matrix."""
+    """How long the whole matrix may take."""
     dial_s: float = 5
-    """For one attempt to connect."""
+    """How long one attempt to connect may take."""
     redial_s: float = 0.25
-    """Between two such attempts."""
+    """The pause between two such attempts."""
     heartbeat_s: float = 0.5
-    """Between two signs of life to each peer."""
+    """The pause between two signs of life to each peer."""
 
 
 class Rendezvous:
@@ -183,6 +172,7 @@ class Rendezvous:
                 await asyncio.gather(*closing, return_exceptions=True)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Takes a call only from the address of a peer that has not called yet."""
         source, *_ = writer.get_extra_info("peername") or [None]
         awaited = {
             name
@@ -197,12 +187,12 @@ class Rendezvous:
     async def _greet(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, awaited: set[str]
     ) -> None:
+        """Answers a caller's Hello, and keeps the connection if it is an awaited peer's."""
         self._writers.add(writer)
         with contextlib.suppress(Lost, TimeoutError):
             async with asyncio.timeout(self._timeout_s):
                 hello = await link.receive(reader, Hello, self._timeout_s)
-            agreed = (hello.protocol, hello.roster) == (self._hello.protocol, self._hello.roster)
-            if not agreed:
+            if (hello.protocol, hello.hosts_digest) != (link.PROTOCOL, self._hello.hosts_digest):
                 writer.write(link.encode(Welcome(agreed=False)))
             elif hello.host in awaited and not self._callers[hello.host].done():
                 writer.write(link.encode(Welcome(agreed=True)))
@@ -212,6 +202,7 @@ class Rendezvous:
         writer.close()
 
     async def _dial(self, host: Host) -> asyncio.StreamWriter | Obstacle:
+        """Calls a peer again and again, until it answers or the wait for peers is over."""
         cause = "no answer"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(self._until):
@@ -253,7 +244,7 @@ async def find_self(peers: Peers, timeout_s: float) -> Rendezvous:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(peers.wait_s):
             while True:
-                found = await asyncio.gather(*map(local_address, hosts))
+                found = await asyncio.gather(*map(_local_address, hosts))
                 ours = [(host, at) for host, at in zip(hosts, found, strict=True) if at]
                 if ours or not peers.own or await _is_elsewhere(peers.own):
                     break
@@ -265,6 +256,18 @@ async def find_self(peers: Peers, timeout_s: float) -> Rendezvous:
         raise InputError(f"--self: {peers.own} is not an address of this host; give one that is")
     how_many = "several are" if ours else "none is"
     raise InputError(f"--peers: {how_many} this host; list it once, or name it with --self")
+
+
+async def _local_address(host: Host) -> str | None:
+    """Returns the host's address if it is one of ours. Binding tells, and sends nothing."""
+    with contextlib.suppress(OSError):
+        for address in await host.addresses():
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            with contextlib.suppress(OSError), socket.socket(family) as trial:
+                trial.bind((address, 0))
+                if not ip_address(address).is_unspecified:
+                    return address
+    return None
 
 
 async def _refuse_loopback(own: Host, address: str, peers: Peers) -> None:
@@ -286,7 +289,7 @@ async def _refuse_loopback(own: Host, address: str, peers: Peers) -> None:
 async def _is_elsewhere(host: Host) -> bool:
     """Whether the name resolves to another machine, which waiting will not mend."""
     with contextlib.suppress(OSError):
-        return bool(await host.addresses()) and not await local_address(host)
+        return bool(await host.addresses()) and not await _local_address(host)
     return False
 
 

@@ -51,6 +51,7 @@ class Obstacle(Struct, frozen=True):
     """Nothing is known to be wrong."""
 
     def at(self, host: str) -> "Obstacle":
+        """Returns the obstacle with its reason put down to one host."""
         return Obstacle(f"{host}: {self.reason}"[:MAX_WORDS_LENGTH], self.cure, self.skipped)
 
 
@@ -165,13 +166,11 @@ class Standards:
     def unlinked(self, machine: Machine) -> Iterator[ProbeResult]:
         """Fails each two GPUs that NVLink joins in the baseline, but not now."""
         ids = {gpu.name: gpu.id for gpu in machine.gpus}
+        obstacle = Obstacle("joined in the baseline, but not now", _CURES[Test.NVLINK])
         for each in self.baseline:
             match each.test, each.subject:
                 case Test.NVLINK, (a, b) if {a, b} <= ids.keys():
                     if not machine.nvlinks(ids[a], ids[b]):
-                        obstacle = Obstacle(
-                            "joined in the baseline, but not now", _CURES[each.test]
-                        )
                         yield blocked(ProbeResult(test=each.test, subject=each.subject), obstacle)
 
     def unused(self, results: Collection[ProbeResult]) -> list[ProbeResult]:

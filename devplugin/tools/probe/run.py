@@ -27,6 +27,9 @@ from devplugin.tools.probe.results import (
 
 LOCAL_TESTS = Test.LOOPBACK, Test.NVLINK, Test.GPUDIRECT
 _NOT_CHOSEN = Obstacle("not among its --devices, or its pod's", skipped=True)
+_NOT_GRANTED = Obstacle("not granted to this pod", "Ask for it in the pod's limits.", skipped=True)
+_NO_NIC = Obstacle("no NIC", skipped=True)
+_NO_NVML = Obstacle("NVML lists none of the GPUs", "Give --driver-root, or run `devplugin doctor`.")
 _IN_MIG_MODE = Obstacle("in MIG mode", "Measure it before it is divided.", skipped=True)
 
 
@@ -40,7 +43,7 @@ class ProbeOptions:
     proc: Path = Path("/proc")
     tests: Collection[Test] = LOCAL_TESTS
     devices: Collection[str] = ()
-    """IDs; if empty, all."""
+    """The IDs of the devices to measure; if empty, all."""
     include_held: bool = False
     peers: Peers | None = None
     rails: Sequence[str] = ()
@@ -49,7 +52,7 @@ class ProbeOptions:
     seconds: float = 1
     """How long each RDMA measurement lasts."""
     timeout_s: float = 60
-    """For one call to a driver, or one message from a peer."""
+    """How long one call to a driver, or one message from a peer, may take."""
 
 
 class Run:
@@ -66,6 +69,7 @@ class Run:
         self._results: list[ProbeResult] = []
 
     async def report(self) -> ProbeReport:
+        """Makes every measurement, and returns the judged results. Raises InputError."""
         options, machine, peers = self._options, self._machine, self._options.peers
         async with contextlib.AsyncExitStack() as stack:
             chosen, barred = await self._choose(stack.enter_context(contextlib.ExitStack()))
@@ -118,10 +122,7 @@ class Run:
             pass
         elif own is not None:
             self._notes.append("Only this pod's own devices were used.")
-            not_ours = Obstacle(
-                "not granted to this pod", "Ask for it in the pod's limits.", skipped=True
-            )
-            barred |= dict.fromkeys(machine.devices.keys() - own, not_ours)
+            barred |= dict.fromkeys(machine.devices.keys() - own, _NOT_GRANTED)
             chosen = chosen or own
         elif kubelet or "KUBERNETES_SERVICE_HOST" in os.environ:
             barred |= await selection.held(
@@ -138,6 +139,7 @@ class Run:
         return chosen, barred
 
     def _report_missing_devices(self, ports: Sequence[NicPort]) -> None:
+        """Fails what the baseline or the PCI bus has, and discovery lacks."""
         options, gpus = self._options, self._machine.gpus
         names = {*(gpu.name for gpu in gpus), *(port.name for port in ports)}
         for result in options.standards.vanished(names, options.tests):
@@ -146,10 +148,7 @@ class Run:
             for result in options.standards.unlinked(self._machine):
                 self._record(result)
         if not gpus and (test := self._gpu_test) and gpus_on_bus(options.roots):
-            cure = "Give --driver-root, or run `devplugin doctor`."
-            self._record(
-                blocked(ProbeResult(test=test), Obstacle("NVML lists none of the GPUs", cure))
-            )
+            self._record(blocked(ProbeResult(test=test), _NO_NVML))
 
     @property
     def _gpu_test(self) -> Test | None:
@@ -179,9 +178,7 @@ class Run:
                 self._record(result)
         if Test.GPUDIRECT in options.tests:
             if not ports:
-                self._record(
-                    blocked(ProbeResult(test=Test.GPUDIRECT), Obstacle("no NIC", skipped=True))
-                )
+                self._record(blocked(ProbeResult(test=Test.GPUDIRECT), _NO_NIC))
             async for result in tests.gpudirect(ports, options.roots.sysfs, options.seconds):
                 self._record(result)
 

@@ -1,4 +1,4 @@
-"""Which devices are ours to load: those granted to this pod, or else those that no pod holds."""
+"""Finds the devices that the probe may use: this pod's own, or else those that no pod holds."""
 
 import contextlib
 import fcntl
@@ -41,6 +41,7 @@ def has_kubelet(kubelet_dir: Path) -> bool:
 
 
 def refuse_a_kubelet_elsewhere(kubelet_dir: Path, proc: Path) -> None:
+    """Raises InputError if a kubelet runs, whose pods we then know nothing of."""
     from devplugin.kube.podresources import kubelet_runs
 
     if kubelet_runs(proc):

@@ -21,7 +21,7 @@ _POD_PATH = re.compile(r"/api/v1/namespaces/([^/]+)/pods/([^/]+)")
 
 
 class ApiServer:
-    """An async context manager. It writes `kubeconfig` on entry."""
+    """A simulated API server. As an async context manager, it starts and writes `kubeconfig`."""
 
     def __init__(self, kubeconfig: Path, node_name: str = "simulated") -> None:
         self.kubeconfig = kubeconfig
@@ -37,7 +37,7 @@ class ApiServer:
         """The method and the collection of each other write so far, refused or not."""
         self.write_refusal: HTTPStatus | None = None
         self.objects: dict[str, _Json | None] = {}
-        """All but pods, one to a collection's path. None makes an empty collection."""
+        """The objects other than pods, one to a collection's path; None for an empty one."""
         self._pods: dict[PodName, _Json] = {}
         self._events: list[tuple[str, bytes]] = []
         self._oldest_version = 0
@@ -153,7 +153,7 @@ class ApiServer:
     def _answer(
         self, method: str, path: str, query: dict[str, str], sent: bytes
     ) -> tuple[HTTPStatus, bytes | None]:
-        """The status and the body, which is None for a watch."""
+        """Returns the status and the body of the answer to a request. A watch has no body."""
         if method == "POST" and path.endswith("/events") and not self.refusal:
             self.posted_events.append(json.loads(sent))
             return HTTPStatus.CREATED, sent

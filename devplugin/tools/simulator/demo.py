@@ -34,7 +34,7 @@ class DemoPod(NamedTuple):
 
 
 def workload(gpus: int, nics: int) -> list[DemoPod]:
-    """A mix of small and large pods, as many of them as the machine holds."""
+    """Returns a mix of small and large pods, as many as the machine holds."""
     ratio, pods = nics / max(1, gpus), []
     nics_per_gpu = max(1, int(ratio))
     for name, wanted_gpus, wanted_nics in (

@@ -31,15 +31,15 @@ class AdmittedContainer:
     device_nodes: list[DeviceNode] = field(default_factory=list)
     answers: list[ContainerEdits] = field(default_factory=list)
 
-    def add(self, handover: ContainerEdits) -> None:
+    def add(self, edits: ContainerEdits) -> None:
         """Takes in one resource's answer. Of two that conflict, a real kubelet keeps either."""
-        if any(handover.annotations.keys() & earlier.annotations for earlier in self.answers):
-            raise PluginFault(f"two answers set one annotation of {[*handover.annotations]}")
-        self.answers.append(handover)
-        for name, value in handover.env.items():
+        if any(edits.annotations.keys() & earlier.annotations for earlier in self.answers):
+            raise PluginFault(f"two answers set one annotation of {[*edits.annotations]}")
+        self.answers.append(edits)
+        for name, value in edits.env.items():
             if self.env.setdefault(name, value) != value:
                 raise PluginFault(f"two answers set {name}: {self.env[name]!r} and {value!r}")
-        for node in handover.device_nodes:
+        for node in edits.device_nodes:
             if node in self.device_nodes:
                 continue
             if any(other.container_path == node.container_path for other in self.device_nodes):
@@ -48,6 +48,8 @@ class AdmittedContainer:
 
 
 class Kubelet:
+    """A simulated kubelet that serves its sockets under `root`, as an async context manager."""
+
     def __init__(self, root: Path, rng: random.Random, api: ApiServer | None = None) -> None:
         self.root = root
         self.registry = Registry(root / "device-plugins")
@@ -59,9 +61,9 @@ class Kubelet:
         self.list_gone = False
         self.list_delay_seconds = 0.0
         self.delayed_lists = 0
-        """How many have begun that delay."""
+        """How many List calls have begun that delay."""
         self.allocatable = pb.AllocatableResourcesResponse()
-        """Its CPUs and memory, and the devices of plugins that are not simulated."""
+        """The node's CPUs and memory, and the devices of plugins that are not simulated."""
         self._rng = rng
         self._api = api
         self._pods: dict[PodName, tuple[PodSpec, dict[str, AdmittedContainer]]] = {}
@@ -105,7 +107,7 @@ class Kubelet:
         predicate: Callable[[Sequence[Advertised]], object] | None = None,
         seconds: float = 15,
     ) -> Sequence[Advertised]:
-        """The resource's list, once it meets `predicate`: by default, once a device is usable."""
+        """Returns a resource's devices once they meet `predicate`, or else once one is usable."""
         devices = self.registry.devices
 
         def is_met() -> object:
@@ -118,7 +120,7 @@ class Kubelet:
         return devices[resource]
 
     def free(self, resource: str) -> list[str]:
-        """Healthy IDs that no pod holds. A pod withholds those of its init containers too."""
+        """Lists the healthy IDs that no pod holds, even for an init container."""
         allocations = (got for _, pod in self._pods.values() for got in pod.values())
         held = {id_ for got in allocations for id_ in got.ids.get(resource, ())}
         return [id_ for id_ in self._healthy(resource) if id_ not in held]
@@ -126,7 +128,10 @@ class Kubelet:
     async def admit(
         self, pod: PodSpec, order: Sequence[str] | None = None
     ) -> Mapping[str, AdmittedContainer]:
-        """What each container got, by name. Resources not in `order` follow in random order."""
+        """Admits a pod, and returns what each container got, by name.
+
+        Resources are allocated in `order`, and any others after them in random order.
+        """
         if pod.name in self._pods:
             raise ValueError(f"{pod.name} is already on the node")
         if self._api:
@@ -160,7 +165,7 @@ class Kubelet:
             self._rng.shuffle(rest)
             for resource in [*(name for name in order if name in container.wants), *rest]:
                 if not (client := self.registry.clients.get(resource)):
-                    raise Rejected(f"{pod.name}: no plugin offers {resource}")
+                    raise Rejected(f"{pod.name}: no plugin advertises {resource}")
                 spare = reusable.setdefault(resource, set())
                 ids = await self._choose(client, container.wants[resource], sorted(spare))
                 allocations[container.name].add(await client.allocate(ids))

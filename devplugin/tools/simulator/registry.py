@@ -15,6 +15,8 @@ from devplugin.frontends.deviceplugin import deviceplugin_pb2 as pb
 from devplugin.system.changes import Changes
 from devplugin.system.sockets import dial
 
+_CALL_SECONDS = 10  # a real kubelet waits for ever
+
 
 class PluginFault(Exception):
     """The plugin did something that fails a pod, or that a real kubelet would paper over."""
@@ -32,8 +34,7 @@ class Advertised:
 class PluginClient:
     """The kubelet's end of the connection to one device plugin. It checks each answer."""
 
-    def __init__(self, resource: str, socket: Path, call_seconds: float = 10) -> None:
-        self._call_seconds = call_seconds  # a real kubelet waits for ever
+    def __init__(self, resource: str, socket: Path) -> None:
         self.resource = resource
         self.socket = socket
         self.options = pb.DevicePluginOptions()
@@ -98,7 +99,7 @@ class PluginClient:
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         call = self.channel.unary_unary(f"/v1beta1.DevicePlugin/{method}")
         try:
-            return await call(request.SerializeToString(), timeout=self._call_seconds)
+            return await call(request.SerializeToString(), timeout=_CALL_SECONDS)
         except grpc.aio.AioRpcError as error:
             status = f"{error.code().name}: {error.details()}"
             raise PluginFault(f"{self.resource}: {method} failed with {status}") from error

@@ -1,19 +1,16 @@
 """The table of all checks. Each is a pure function from facts to findings.
 
-To add one, write it in the module of its subject and give it a row in CHECKS. The IDs are public,
+A check calls `facts.gpus()` or `facts.nics()`, even for no value, to be skipped on a node without
+such devices. It may end with `ok`, which is dropped if it has found anything else.
+
+To add one, write it in the module for its topic and give it a row in CHECKS. The IDs are public,
 and docs/reference.md lists them.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from devplugin.tools.doctor.checks import (
-    gpudirect,
-    gpus,
-    kubernetes,
-    network,
-    rdma,
-)
+from devplugin.tools.doctor.checks import gpudirect, gpus, kubernetes, network, rdma
 from devplugin.tools.doctor.facts import Facts
 from devplugin.tools.doctor.report import (
     CheckFinding,
@@ -30,7 +27,7 @@ RDMA_PORTS, CUDA_START = "rdma.ports", "cuda.start"
 
 @dataclass(frozen=True)
 class Check:
-    """One row of the table."""
+    """One check: its public ID, its function, and its description in the docs."""
 
     id: str
     judge: Callable[[Facts], Findings]
@@ -39,15 +36,13 @@ class Check:
     """It may fail only because the node is still starting."""
 
     def run(self, facts: Facts) -> CheckResult:
+        """Makes the check. A pass is kept only if there is no other finding."""
         found: list[CheckFinding] = []
         try:
             found.extend(self.judge(facts))  # what came before a Skip stays
         except Skip as reason:
-            found.append(
-                CheckFinding(
-                    CheckStatus.SKIPPED, str(reason), applies=not isinstance(reason, NotApplicable)
-                )
-            )
+            applies = not isinstance(reason, NotApplicable)
+            found.append(CheckFinding(CheckStatus.SKIPPED, str(reason), applies=applies))
         findings = grouped([each for each in found if each.status is not CheckStatus.PASS] or found)
         return CheckResult(id=self.id, status=findings[0].status, findings=findings)
 

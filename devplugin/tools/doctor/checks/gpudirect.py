@@ -22,12 +22,14 @@ def is_a(kind: re.Pattern[str], device: Device) -> bool:
 
 
 def _capable_gpus(facts: Facts) -> list[Gpu]:
+    """Lists the GPUs that can do GPUDirect RDMA. Skips the check if there are none."""
     if not (gpus := [gpu for gpu in facts.gpus() if not is_a(CONSUMER, gpu)]):
         raise NotApplicable("consumer GPUs have no GPUDirect RDMA")
     return gpus
 
 
 def _hidden_by_hypervisor(facts: Facts) -> bool:
+    """Whether this is a VM whose flat PCI tree hides the real one."""
     return not facts.snapshot.described and is_flat(facts.machine) and need(facts.kernel).in_vm
 
 

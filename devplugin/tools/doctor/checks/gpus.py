@@ -21,7 +21,7 @@ NO_NVML = "No GPUs were found", "no GPU is known yet"
 _DROP_COMPAT = "take it off LD_LIBRARY_PATH and ld.so.conf, or remove the cuda-compat package"
 
 
-def fabric_cure(facts: Facts) -> str:
+def _fabric_cure(facts: Facts) -> str:
     if any(is_a(ON_GRACE, gpu) for gpu in facts.machine.gpus):
         return "check the rack's NVLink switch trays, which run Fabric Manager, and its partitions"
     return "start nvidia-fabricmanager, of the driver's version, and read its log"
@@ -54,9 +54,8 @@ def driver(facts: Facts) -> Findings:
 def faults(facts: Facts) -> Findings:
     for gpu, vitals in _vitals(facts):
         # The links and the fabric have checks of their own.
-        for found in health.of_gpu(
-            replace(vitals, fabric_ready=None, most_nvlinks=0), GpuHistory()
-        ):
+        own = replace(vitals, fabric_ready=None, most_nvlinks=0)
+        for found in health.of_gpu(own, GpuHistory()):
             say = fail if found.fault else warn
             yield say(found.seen, found.cure or "reset the GPU or reboot the node", gpu.name)
     yield ok("no GPU shows a fault")
@@ -74,7 +73,7 @@ def nvlinks(facts: Facts) -> Findings:
         on_a_board = [gpu.name for gpu in active if is_a(ON_A_BOARD, gpu)]
         if len(on_a_board) < 2 or need(facts.kernel).in_vm:
             raise NotApplicable("no GPU has an active NVLink")
-        yield warn("no NVLink is active", fabric_cure(facts), *on_a_board)
+        yield warn("no NVLink is active", _fabric_cure(facts), *on_a_board)
     for gpu, count in active.items():
         most = max(n for other, n in active.items() if other.product == gpu.product)
         seen = f"{count} of {most} NVLinks are active"
@@ -90,7 +89,7 @@ def fabric(facts: Facts) -> Findings:
     if not members:
         raise NotApplicable("these GPUs report no fabric state")
     if waiting := [gpu.name for gpu, ready in members.items() if not ready]:
-        yield fail("it has not joined the NVLink fabric", fabric_cure(facts), *waiting)
+        yield fail("it has not joined the NVLink fabric", _fabric_cure(facts), *waiting)
     cliques = sorted({gpu.clique for gpu in members if gpu.clique})
     if len(cliques) > 1:
         seen = f"the GPUs are in different cliques: {', '.join(cliques)}"
@@ -133,7 +132,7 @@ def _cuda_cure(outcome: CudaStart, facts: Facts) -> str:
     module = f"the kernel module {loaded}".strip()
     match outcome.code:
         case cuda.SYSTEM_NOT_READY:
-            return f"the NVLink fabric is not ready: {fabric_cure(facts)}"
+            return f"the NVLink fabric is not ready: {_fabric_cure(facts)}"
         case cuda.DRIVER_MISMATCH if any("compat" in part for part in library.parts[-3:-1]):
             return f"{library} is a stale compat library, unfit for {module}: {_DROP_COMPAT}"
         case cuda.DRIVER_MISMATCH:

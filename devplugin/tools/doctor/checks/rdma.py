@@ -23,6 +23,7 @@ _EXCLUDE = "if it is unused, add it to nics.exclude"
 
 
 def label(nic: Nic, port: Port) -> str:
+    """Names a port as NCCL_IB_HCA does: with its number only if the NIC has several."""
     return f"{nic.name}:{port.number}" if len(nic.ports) > 1 else nic.name
 
 
@@ -47,9 +48,8 @@ def _may_be_spare(facts: Facts, nic: Nic, port: Port) -> bool:
 
     It has not been seen to go down, and its card, or every GPU, has another that is up.
     """
-    detail = (
-        None if isinstance(facts.ports, UnknownFact) else facts.ports.get((nic.id, port.number))
-    )
+    details = {} if isinstance(facts.ports, UnknownFact) else facts.ports
+    detail = details.get((nic.id, port.number))
     if port.state != "DOWN" or (detail and detail.counters.get("link_downed")):
         return False
     if _is_up(nic):
