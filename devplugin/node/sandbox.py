@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 from devplugin.config import Config
 from devplugin.node.config_source import LoadedConfig
@@ -81,10 +81,7 @@ class _StageProcess:
         is_new = resources is not self._resources  # they are large, so each is sent once
         self._resources = resources
         child.send((request, resources if is_new else None))
-        decision = await child.receive()
-        if not isinstance(decision, Decision):
-            raise ChildGone("sent no decision")
-        return decision
+        return cast(Decision, await child.receive())
 
     async def _live(self, start_seconds: float) -> None:
         """Starts the child and gives it the config; once it ends or this is cancelled, reaps it."""

@@ -29,6 +29,8 @@ def test_a_service_account_is_used_in_a_cluster(tmp_path, monkeypatch):
         connect(None, None)
     with pytest.raises(InputError, match=r"namespace.*service account"):
         connect(None, "n")
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
+    assert connect(None, "n") is None
 
 
 @pytest.mark.parametrize(
@@ -40,9 +42,10 @@ def test_a_service_account_is_used_in_a_cluster(tmp_path, monkeypatch):
         (CONTEXT, "'clusters' is missing"),
         (CONTEXT + "clusters: []", "'c' is missing"),
         (CONTEXT + "clusters: [{name: c, cluster: {}}]", "has no https://"),
+        ("- " * 2000, "it is not valid YAML"),
         ("#" * (2 << 20), "larger than"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_kubeconfig_is_named_with_its_cause(tmp_path, text, cause):
     path = tmp_path / "kubeconfig"

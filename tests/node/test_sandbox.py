@@ -1,3 +1,5 @@
+import asyncio
+import json
 import logging
 import shutil
 import subprocess
@@ -6,8 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from devplugin.model import Snapshot
+from devplugin.node.config_source import LoadedConfig
+from devplugin.node.sandbox import Sandbox
+from devplugin.placement.request import first_request, free_ids
+from devplugin.resources import build_resources
+from devplugin.system.child import Child
+from devplugin.topology.builtin import MACHINES
 from tests.support.daemon import node
-from tests.support.plugin import eventually, in_loop
+from tests.support.machines import by_name
+from tests.support.plugin import GPU, eventually, in_loop
 from tests.support.stages import install_unruly
 
 
@@ -78,3 +88,85 @@ async def test_a_slow_stage_is_waited_for_and_one_that_hangs_is_skipped_until_it
         pause.write_text("0")
         await eventually(lambda: "The strategy slow answers in time again" in caplog.text)
         assert await gpu() == "GPU7"
+
+
+@pytest.fixture
+def dawdling(tmp_path, monkeypatch):
+    """Makes a config whose strategy takes this many seconds."""
+    monkeypatch.syspath_prepend(install_unruly(tmp_path))
+
+    def config(seconds):
+        (pause := tmp_path / f"pause-{seconds}").write_text(str(seconds))
+        return using({"sorters": [{"name": "dawdling", "options": {"file": str(pause)}}]})
+
+    return config
+
+
+@pytest.fixture
+def children(monkeypatch):
+    started, start = [], Child.start
+    monkeypatch.setattr(Child, "start", lambda child: started.append(child) or start(child))
+    return started
+
+
+def using(stages):
+    return LoadedConfig.parse(json.dumps({"strategy": "mine", "strategies": {"mine": stages}}), "")
+
+
+async def decided(sandbox, loaded, gpus=1, seconds=None):
+    resources = build_resources(Snapshot(machine=by_name(MACHINES["hgx-h100"]())), loaded.config)
+    request = first_request({GPU: gpus}, free_ids(resources))
+    return await sandbox.decide(request, resources, loaded.strategies, seconds)
+
+
+@in_loop
+async def test_a_start_that_hangs_holds_up_no_config_and_no_call_and_is_given_up(
+    dawdling, tmp_path, caplog
+):
+    loaded = dawdling(0)
+    (tmp_path / "sitecustomize.py").write_text("import signal; signal.pause()")
+    async with Sandbox(0.01, load_seconds=0.01) as sandbox:
+        await asyncio.wait_for(sandbox.load(loaded), 5)
+        [fallback] = (await decided(sandbox, loaded)).fallbacks
+        assert fallback.cause == "strategy_starting"
+    async with Sandbox(0.01, start_seconds=0.01) as sandbox:
+        await sandbox.load(loaded)
+        assert "did not start: it gave no answer in 0.01 s" in caplog.text
+
+
+@in_loop
+async def test_the_answer_to_a_cancelled_call_is_not_taken_for_the_next(dawdling):
+    async with Sandbox(30, load_seconds=30) as sandbox:
+        await sandbox.load(loaded := dawdling(0))
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                await decided(sandbox, loaded, gpus=1)
+        decision = await decided(sandbox, loaded, gpus=2)
+        assert (len(decision.answer), decision.fallbacks) == (2, ())
+
+
+@in_loop
+async def test_a_process_that_has_ended_is_replaced_at_once(dawdling, children):
+    loaded = using({"binder": {"name": "unruly", "options": {"how": "exit"}}})
+    async with Sandbox(30) as sandbox:
+        await sandbox.load(loaded)
+        await decided(sandbox, loaded)
+        await eventually(lambda: len(children) == 2)
+
+
+@in_loop
+async def test_a_new_config_gets_a_new_chance_and_the_old_ones_processes_end(dawdling, children):
+    async with Sandbox(0.01, load_seconds=30) as sandbox:
+        await sandbox.load(hanging := dawdling(60))
+        await decided(sandbox, hanging)
+        await sandbox.load(mended := dawdling(0))
+        assert (await decided(sandbox, mended, seconds=30)).answer == ("GPU7",)
+        await eventually(lambda: sum(child.alive for child in children) == 1)
+
+
+@in_loop
+async def test_a_call_is_answered_even_if_its_stages_leave_the_config_meanwhile(dawdling):
+    async with Sandbox(0.01, load_seconds=30) as sandbox:
+        await sandbox.load(hanging := dawdling(60))
+        decision, _ = await asyncio.gather(decided(sandbox, hanging), sandbox.load(using({})))
+        assert decision.answer == ("GPU0",)
