@@ -144,7 +144,6 @@ MELLANOX = "15b3"
 _DMA_FUNCTION = "2100"
 _MANAGES_NVSWITCHES = b"SMDL=SW_MNG"
 _FUNCTIONS_IN_SLOT = 8
-_MAX_VPD_BYTES = 32 << 10
 _LARGE_RESOURCE, _READ_ONLY_FIELDS = 0x80, 0x90  # tags, from the PCI specification
 
 
@@ -221,8 +220,7 @@ def _placed(function: Path, tree: PciTree) -> DmaFunction:
 
 def _read_vpd(path: Path) -> bytes | None:
     try:
-        with path.open("rb") as file:
-            return file.read(_MAX_VPD_BYTES)
+        return path.read_bytes()
     except FileNotFoundError:
         return b""
     except OSError:

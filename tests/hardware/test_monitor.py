@@ -1,20 +1,33 @@
 """A running monitor: the real pynvml, in the real child, over the stand-in library."""
 
+import asyncio
 import itertools
 import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from devplugin.hardware import verbs
+from devplugin.hardware import rdma, verbs
+from devplugin.hardware.nvml_messages import (
+    EventsFail,
+    GpuCount,
+    GpuReading,
+    NvmlReport,
+    PollPlan,
+    XidEvent,
+)
 from devplugin.hardware.sysfs import attribute
 from devplugin.model import Absence, Machine, Nic, NvmlState, RecoveryAction, Vitals
 from devplugin.model.snapshot import IMEX_CHANNEL
+from devplugin.system.child import Child
+from devplugin.system.parent import json_codec
 from devplugin.topology.builtin import MACHINES
 from tests.support import node as standin
 from tests.support.node import HANG, StandInNode
+from tests.support.plugin import in_loop
 
 GB200 = MACHINES["gb200"]()
 GPU = [gpu.id for gpu in GB200.gpus]
@@ -119,9 +132,11 @@ def test_lost_nvlinks_change_the_machine_until_they_return(node, watch):
 
 
 def test_xids_name_their_gpu_and_a_storm_does_not_bury_a_rare_one(node, watch):
-    node.set_nvml({"1.events": standin.XID_EVENT, "3.events": None})
+    node.set_nvml(
+        {"0.events": standin.DOUBLE_BIT_ECC_EVENT, "1.events": standin.XID_EVENT, "3.events": None}
+    )
     watched = watch(node)
-    assert "Xids of GPU3 go unheard" in watched.until().warnings[0]
+    assert "Xids of GPU0, GPU3 go unheard" in watched.until().warnings[0]
     node.xid(1, 79)
     for _ in range(600):
         node.xid(2, 13)
@@ -199,6 +214,13 @@ def test_a_stall_blames_no_gpu_until_it_has_lasted_too_long(node, watch, spawns,
     assert not watched.until(all_well).warnings
 
 
+def test_a_gpu_whose_calls_crash_nvml_is_left_alone_so_that_the_rest_are_read(node, watch):
+    node.fail(0, standin.CRASH)
+    snapshot = watch(node, GB200).until(lambda s: s.nvml is NvmlState.RUNNING)
+    assert unwell(snapshot) == {GPU[0]}
+    assert snapshot.vitals[GPU[0]].error == "calls on it crash NVML"
+
+
 def test_the_only_gpu_is_blamed_for_its_hang_and_nvml_is_restarted(tmp_path, watch, spawns):
     node = StandInNode(tmp_path, Machine.build(GB200.gpus[:1]))
     watched = watch(node, call_s=0.5)
@@ -259,6 +281,14 @@ def test_gpus_may_come_late_go_and_change_index(node, watch):
     assert (set(snapshot.vitals), snapshot.absent) == ({GPU[1], GPU[2], "GPU-spare"}, {})
 
 
+def test_a_gpu_that_is_added_behind_the_others_is_found(node, watch):
+    node.set_nvml({"count": 3})
+    watched = watch(node)
+    assert len(watched.until().machine.gpus) == 3
+    node.set_nvml({"count": 4})
+    watched.until(all_well)
+
+
 def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads(
     nics_only, watch, monkeypatch
 ):
@@ -283,6 +313,41 @@ def test_a_port_that_is_down_keeps_its_rate_and_only_new_devices_cost_slow_reads
     nics_only.add_nic(plugged_in("mlx5_9", "uverbs9"))
     snapshot = watched.until(lambda s: len(asked) == 2 and "0000:77:00.0" in s.machine.devices)
     assert NIC.id in snapshot.machine.devices
+
+
+def test_verbs_that_hang_delay_the_first_snapshot_briefly_and_are_not_asked_again(
+    nics_only, watch, monkeypatch
+):
+    asked = []
+
+    async def hang(timeouts):
+        asked.append("verbs")
+        await asyncio.Future()
+
+    monkeypatch.setattr(verbs, "usable", lambda dev: True)
+    monkeypatch.setattr(verbs, "ask", hang)
+    watched = watch(nics_only, first_s=0.5)
+    watched.until(lambda s: s.machine.nics)
+    assert watched.seen[0].machine.nics or "hangs" in watched.seen[0].warnings[-1]
+    nics_only.hide_nic(NIC)
+    watched.until(lambda s: s.absent)
+    assert len(asked) == 1
+
+
+def test_a_nic_is_not_remembered_half_gone(nics_only, watch, monkeypatch):
+    (nics_only.roots.sysfs / "class/infiniband_verbs" / NIC.uverbs).unlink()
+    scan = rdma.scan
+
+    def scan_while_it_goes(*arguments):
+        monkeypatch.setattr(rdma, "scan", scan)
+        found = scan(*arguments)
+        nics_only.hide_nic(NIC)
+        shutil.rmtree(nics_only.function(NIC.id))
+        return found
+
+    monkeypatch.setattr(rdma, "scan", scan_while_it_goes)
+    snapshot = watch(nics_only, nics_only.machine).until(lambda s: s.absent)
+    assert snapshot.machine.devices[NIC.id] == NIC
 
 
 def plugged_in(name, uverbs):
@@ -353,3 +418,26 @@ def test_a_double_bit_event_is_polled_at_once(node, watch):
     node.set_nvml({"0.ecc": 1})  # no event, so this waits for its poll
     node.set_ecc(1, 1)
     assert watched.until(lambda s: s.vitals[GPU[1]].uncorrected_ecc).vitals[GPU[0]] == WELL
+
+
+@in_loop
+async def test_neither_events_nor_a_failing_wait_for_them_make_the_child_spin(tmp_path):
+    node = StandInNode(tmp_path, Machine.build(GB200.gpus[:1]))
+    plan = msgspec.json.encode(PollPlan(poll_s=600, one_by_one_s=None, skip_s={})).decode()
+    arguments, codec = (str(node.roots.driver), plan), json_codec(NvmlReport)
+    async with Child("devplugin.hardware.nvml_child", *arguments, codec=codec) as child:
+
+        async def news(within_s=None):
+            while isinstance(report := await child.receive(within_s), GpuCount):
+                pass
+            return report
+
+        assert isinstance(await news(), GpuReading)
+        node.xid(0, 13)
+        assert isinstance(await news(), XidEvent)
+        assert await news(0.1) is None  # no poll follows at once
+        node.fail("nvml", standin.UNKNOWN_ERROR, "nvmlEventSetWait_v2")
+        assert isinstance(await news(), EventsFail)
+        node.fail("nvml", None, "nvmlEventSetWait_v2")
+        node.xid(0, 13)
+        assert await news(0.1) is None

@@ -1,9 +1,11 @@
+import asyncio
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from devplugin.hardware import rdma, verbs
+from devplugin.hardware import HardwareTimeouts, rdma, verbs
 from devplugin.hardware.pci import PciTree, VpdCache
 from devplugin.hardware.verbs import VerbsDevices
 from devplugin.model import DmaFunction, LinkLayer, Machine, Nic, Port
@@ -79,6 +81,19 @@ def test_a_vf_in_a_pod_gets_the_pf_that_an_older_release_did_not_save(node):
     node.add_nic(VF)
     node.hide_nic(VF)
     assert rdma.hidden(replace(VF, physical_function=None), node.roots) == VF
+
+
+def test_a_nic_whose_function_has_another_driver_is_not_in_a_pod(node):
+    node.add_nic(replace(PF, driver="vfio-pci"))
+    node.hide_nic(PF)
+    assert rdma.hidden(PF, node.roots) is None
+
+
+def test_a_nic_in_a_pod_takes_no_node_of_another_device_on_its_function(node):
+    node.add_nic(PF)
+    node.add_nic(second := nic("mlx5_1", uverbs="uverbs1"))
+    node.hide_nic(second)
+    assert rdma.hidden(second, node.roots) == second
 
 
 def test_every_function_of_a_data_direct_card_has_its_dma_function(node):
@@ -157,6 +172,13 @@ def test_no_function_of_an_nvswitch_management_card_is_returned(node):
     assert scan(node) == ([nic()], [])
 
 
+def test_an_infiniband_card_that_may_manage_nvswitches_unnoticed_is_warned_of(node):
+    node.add_nic(nic(ports=(replace(ROCE, link_layer=LinkLayer.INFINIBAND),)))
+    (node.function(PF.id) / "vpd").mkdir()
+    _, [warning] = scan(node)
+    assert "VPD of mlx5_0 cannot be read" in warning
+
+
 def test_missing_device_nodes_are_told_and_optional_ones_dropped(node):
     node.add_nic(nic(umad=("umad0",), issm=("issm0",)))
     shutil.rmtree(node.roots.dev / "infiniband")
@@ -189,3 +211,10 @@ def test_verbs_adds_ports_that_sysfs_lacks_and_names_what_it_cannot_open():
     denied, unlisted = warnings
     assert "mlx5_1 from the plugin (denied)" in denied
     assert "mlx5_2 from the plugin (not listed" in unlisted
+
+
+def test_verbs_speak_only_for_the_real_device_root_and_get_a_limited_time(tmp_path, monkeypatch):
+    (tmp_path / "pyverbs.py").write_text("import signal; signal.pause()")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (verbs.usable(Path("/dev")), verbs.usable(tmp_path)) == (True, False)
+    assert "no answer" in asyncio.run(verbs.ask(HardwareTimeouts(start_s=0.01))).reason
