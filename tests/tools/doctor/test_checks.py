@@ -293,6 +293,12 @@ def test_no_fact_that_is_unknown_makes_a_check_find_fault(sound):
         assert any("it hangs" in text(result) for result in results(facts).values())
 
 
+def test_nics_are_not_judged_while_reading_them_hangs(sound):
+    hang = "A read under /sys hangs, so the NICs are shown as they last were."
+    facts = replace(sound, snapshot=replace(sound.snapshot, warnings=(hang,)))
+    assert "reading the NICs hangs" in text(results(facts)["rdma.ports"])
+
+
 def test_the_permissions_are_those_of_the_chart():
     chart = Path(__file__).parents[3] / "deploy/helm/devplugin/templates/rbac.yaml"
     lines = [line.strip() for line in chart.read_text().splitlines()]

@@ -68,6 +68,12 @@ def test_one_report_serves_a_whole_boot(tmp_path):
     assert json.loads((tmp_path / "doctor.json").read_text())["report"] == report
 
 
+def test_no_report_is_kept_for_a_boot_that_cannot_be_told_from_the_next(tmp_path):
+    folders = f"--proc-root={tmp_path}", f"--state-dir={tmp_path}"
+    result = doctor("--topology=gb200", "--once-per-boot", *folders)
+    assert (result.exit_code, "check --proc-root" in result.stderr) == (2, True)
+
+
 @pytest.mark.parametrize("flag", ["--sysfs-root=/nonexistent", "--timeout=0", "--wait=nan"])
 def test_bad_input_names_its_flag(flag):
     result = doctor(flag)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from devplugin.model import Machine, Vitals
 from devplugin.tools.doctor.examination import cuda_candidates, cuda_trial, judge
 from devplugin.tools.doctor.facts import NO_KUBELET, Holders, UnknownFact
 from devplugin.tools.doctor.report import Skip
@@ -57,6 +58,11 @@ def test_only_the_given_gpus_are_tried_and_a_pair_without_peer_access_fails(soun
     assert judge(facts).exit_code == 1
 
 
+def test_a_gpu_that_cuda_missed_and_that_has_gone_since_is_named_by_its_id(sound):
+    trial = replace(sound.cuda, tried=(*sound.cuda.tried, "GPU-gone"))
+    assert results(replace(sound, cuda=trial))["cuda.start"].findings[0].subjects == ("GPU-gone",)
+
+
 def test_a_held_gpu_is_left_alone(sound):
     first, *rest = sound.machine.gpus
     facts = replace(sound, holders=Holders(devices=frozenset({first.id})))
@@ -75,3 +81,17 @@ def test_a_held_gpu_is_left_alone(sound):
 def test_no_gpu_is_tried_when_the_holders_are_in_doubt(sound, doubt):
     with pytest.raises(Skip, match="--cuda all"):
         cuda_candidates(replace(sound, **doubt), even_held=False)
+
+
+def test_a_gpu_that_is_lost_or_in_mig_mode_is_not_tried(sound):
+    lost, divided, *rest = sound.machine.gpus
+    machine = Machine.build([lost, replace(divided, mig=()), *rest])
+    vitals = sound.snapshot.vitals | {lost.id: Vitals(lost=True)}
+    facts = replace(sound, snapshot=replace(sound.snapshot, machine=machine, vitals=vitals))
+    assert cuda_candidates(facts, even_held=True) == rest
+
+
+def test_cuda_is_skipped_when_pods_hold_every_gpu(sound):
+    facts = replace(sound, holders=Holders(devices=frozenset(sound.machine.devices)))
+    with pytest.raises(Skip, match="pods hold every GPU"):
+        cuda_candidates(facts, even_held=False)

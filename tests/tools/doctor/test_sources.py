@@ -12,8 +12,8 @@ from devplugin.config import Config
 from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.hardware import Roots
 from devplugin.kube import connect
-from devplugin.model import Machine
-from devplugin.tools.doctor import examination, host, kubernetes
+from devplugin.model import Machine, Port, Snapshot
+from devplugin.tools.doctor import DoctorOptions, examination, host, kubernetes
 from devplugin.tools.doctor.facts import UnknownFact
 from devplugin.tools.simulator import ApiServer
 from tests.support.node import DRIVER_NOT_LOADED, write
@@ -81,6 +81,37 @@ def test_a_read_that_hangs_skips_only_its_own_checks(tmp_path):
     assert fact == UnknownFact("reading the ports hangs: no answer in 0.05 s")
 
 
+def test_a_read_that_fails_skips_only_its_own_checks(tmp_path):
+    fact = asyncio.run(examination._read("the ports", (tmp_path / "gone").read_text, 30))
+    assert fact.reason.startswith("reading the ports failed")
+
+
+@in_loop
+async def test_it_stops_waiting_when_its_time_is_over():
+    with short_folder() as root:
+        write(root / "device-plugins")  # where no kubelet ever listens
+        described = Snapshot(machine=Machine.build(), described=True)
+        options = DoctorOptions(described=described, kubelet_dir=root, state_dir=root, wait_s=0.02)
+        assert (await examination.examine(options, Config, None)).exit_code == 1
+
+
+@in_loop
+async def test_cuda_that_has_started_is_not_tried_again_during_the_wait(tmp_path):
+    node = SoundNode(tmp_path, "gb200")
+    nic = node.machine.nics[0]
+    stages = [(Port(number=1, state="INIT"), 0), (nic.ports[0], 999)]
+
+    def config():  # called before each examination
+        port, cuda_error = stages.pop(0)
+        node.set_port(nic.name, port)
+        if cuda_error:
+            node.cuda.fail("cuInit", cuda_error)
+        return Config()
+
+    report = await examination.examine(node.options(wait_s=50, pause_s=0), config, None)
+    assert (stages, report.exit_code) == ([], 0)
+
+
 @in_loop
 async def test_it_waits_for_a_driver_that_comes_late(tmp_path, caplog):
     node = SoundNode(tmp_path, "gb200")
@@ -130,6 +161,18 @@ def test_a_rival_is_seen_in_the_kubelets_plugin_registry():
         assert kubernetes.plugin_folder(Folder(root), [NIC]).other_sockets == {"rdma_hca.sock"}
 
 
+def test_a_checkpoint_that_cannot_be_parsed_is_passed_over():
+    with short_folder() as root:
+        write(Folder(root).path, kubelet_internal_checkpoint="{")
+        assert kubernetes.plugin_folder(Folder(root), []).registered == {}
+
+
+def test_a_kubelet_that_we_may_not_read_is_not_judged(tmp_path, monkeypatch):
+    write(tmp_path / "pod-resources")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # no mode keeps root out
+    assert "run as root" in kubernetes.out_of_reach(tmp_path, tmp_path).reason
+
+
 def test_cuda_is_not_started_when_the_kubelet_has_another_folder(tmp_path):
     node = SoundNode(tmp_path, "gb200")
     write(node.proc / "700", comm="kubelite")
@@ -166,7 +209,9 @@ async def test_the_api_server_is_asked_for_each_permission(tmp_path):
     async with Reviewer(tmp_path / "kubeconfig") as server:
         api = connect(server.kubeconfig, server.node_name)
         allowed = await kubernetes.permissions(api, ("kube-system", "ours"), 20)
-        server.refusal = HTTPStatus.FORBIDDEN
+        server.delay_seconds = 0.05  # each answer is in time, but not all of them
+        assert isinstance(await kubernetes.permissions(api, None, 0.2), UnknownFact)
+        server.delay_seconds, server.refusal = 0, HTTPStatus.FORBIDDEN
         refused = await kubernetes.permissions(api, None, 20)
         await api.close()
     assert {resource for (resource, _), yes in allowed.items() if yes} == {"pods", "configmaps"}

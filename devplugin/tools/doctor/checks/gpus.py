@@ -111,7 +111,7 @@ def imex(facts: Facts) -> Findings:
 
 def cuda_start(facts: Facts) -> Findings:
     trial = need(facts.cuda)
-    outcome, devices = trial.outcome, facts.machine.devices
+    outcome, names = trial.outcome, {gpu.id: gpu.name for gpu in facts.machine.gpus}
     if outcome.library is None:
         if facts.in_pod:
             raise Skip("this pod has no libcuda; add `compute` to NVIDIA_DRIVER_CAPABILITIES")
@@ -119,9 +119,9 @@ def cuda_start(facts: Facts) -> Findings:
         yield fail(f"libcuda cannot be loaded: {outcome.error}", cure)
     elif outcome.error:
         yield fail(f"CUDA does not start: {outcome.error}", _cuda_cure(outcome, facts))
-    elif unlisted := [devices[gpu].name for gpu in trial.tried if gpu not in outcome.gpus]:
+    elif unlisted := [names.get(gpu, gpu) for gpu in trial.tried if gpu not in outcome.gpus]:
         yield fail("CUDA does not list the GPU", "reset it; see the kernel's log", *unlisted)
-    untried = [gpu.name for gpu in facts.machine.gpus if gpu.id not in trial.tried]
+    untried = [name for gpu, name in names.items() if gpu not in trial.tried]
     left = f"; not tried on {', '.join(untried)}" if untried else ""
     yield ok(f"CUDA starts on {len(trial.tried)} GPUs{left}")
 
