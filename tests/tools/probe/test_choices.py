@@ -44,6 +44,8 @@ def test_what_a_pod_can_see_is_its_own_only_while_it_is_unprivileged(tmp_path):
     with_nic = in_pod | {"DEVPLUGIN_RDMA_DEVICES": NIC.name}
     assert selection.granted(HGX, with_nic, tmp_path, kubelet=False) == {NIC.id, *GPUS}
     assert selection.granted(HGX, in_pod, tmp_path, kubelet=True) is None
+    by_image = with_nic | {"NVIDIA_VISIBLE_DEVICES": "all"}  # as CUDA's base images set it
+    assert selection.granted(HGX, by_image, tmp_path, kubelet=False) == {NIC.id}
     assert selection.granted(HGX, {}, tmp_path, kubelet=False) is None
     (tmp_path / "kmsg").touch()
     assert selection.granted(HGX, with_nic, tmp_path, kubelet=False) == {NIC.id}
@@ -87,6 +89,17 @@ def test_roce_takes_a_v2_gid_with_an_address_and_ipv4_first(node):
     assert chosen(3, "fd00::1", "RoCE v2") == 3
     assert chosen(10, "::ffff:a00:1", "RoCE v2") == 10
     assert ports_of(node, roce, gid_index=1)[0].open.gid_index == 1
+    assert ports_of(node, roce, gid_index=2)[0].obstacle
+
+
+def test_iwarp_is_skipped(node):
+    write(node.roots.sysfs / "class/infiniband" / NIC.name, node_type="4: RNIC")
+    assert ports_of(node, Port(number=1, link_layer=LinkLayer.ETHERNET))[0].obstacle.skipped
+
+
+@pytest.mark.parametrize(("gbps", "size"), [(2.5, 64 << 10), (800, 4 << 20)])
+def test_a_message_has_a_size_that_a_peer_accepts_at_any_rate(node, gbps, size):
+    assert ports_of(node, replace(NIC.ports[0], rate_gbps=gbps))[0].open.size == size
 
 
 def test_a_down_port_is_a_fault_only_if_its_nic_has_no_other(node):

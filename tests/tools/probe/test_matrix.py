@@ -1,4 +1,4 @@
-"""Hosts meet over real sockets. Only the NICs are pretended; tests/guest has real ones."""
+"""Hosts connect over real sockets. Only the NICs are pretended; tests/guest has real ones."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import socket
+from unittest.mock import AsyncMock
 
 import msgspec
 import pytest
@@ -13,10 +14,11 @@ import pytest
 from devplugin.model import InputError, LinkLayer, Nic
 from devplugin.tools.probe import link, rendezvous
 from devplugin.tools.probe.matrix import Matrix
-from devplugin.tools.probe.meter import Address, Connect, MeterAnswer, Open, RdmaWrite
+from devplugin.tools.probe.meter import Address, Connect, MeterAnswer, Open, RdmaWrite, Verify
 from devplugin.tools.probe.ports import NicPort
 from devplugin.tools.probe.rendezvous import Host, Peers, find_self
-from devplugin.tools.probe.results import Blocked, Limit, Obstacle, Standards
+from devplugin.tools.probe.results import Blocked, Limit, Obstacle, ProbeResult, Standards
+from tests.support.clock import in_simulated_time
 from tests.support.plugin import eventually, in_loop, running
 
 ADDRESS = {
@@ -54,6 +56,8 @@ class Node:
         self.fabric, self.hosts, self.own = fabric, hosts, own
         self.ports = [port("mlx5_0"), port("mlx5_1")]
         self.gbps, self.refuses, self.hangs = 390, None, False
+        self.forged = {}
+        """Fields that it falsifies in each of its results."""
         self.end = self.to = None
         self.writing = self.listening = False
 
@@ -88,14 +92,15 @@ class Node:
         found = []
 
         def record(result):
-            found.append(Standards().judge(result))
+            found.append(msgspec.structs.replace(Standards().judge(result), **self.forged))
             return found[-1]
 
         peers = Peers(hosts=self.hosts, own=self.own, redial_s=0.01, heartbeat_s=0.05, **times)
-        met = await find_self(peers, timeout_s)
-        async with met.connecting():
+        connections = await find_self(peers, timeout_s)
+        async with connections.connecting():
             self.listening = True
-            theirs = await Matrix(met, self, {p.name: p for p in self.ports}, 1, record).run(peers)
+            rails = {each.name: each for each in self.ports}
+            theirs = await Matrix(connections, self, rails, 1, record).run(peers)
         return {(e.test, e.source, e.target, *e.subject): e for e in found + theirs}
 
 
@@ -113,7 +118,7 @@ def failures(found):
 
 
 @pytest.mark.parametrize("count", range(2, 12))
-def test_all_pairs_meet_in_no_more_rounds_than_there_are_hosts(count):
+def test_all_pairs_are_measured_in_no_more_rounds_than_there_are_hosts(count):
     hosts = [Host(f"h{n:02}") for n in range(count)]
     left = {host: rendezvous.partners(hosts, host) for host in hosts}
     assert all(sorted([host, *left[host]]) == hosts for host in hosts)
@@ -172,6 +177,40 @@ async def test_a_busy_peer_is_waited_for_until_the_deadline():
     async with running(busy.run()):
         found = await waiting.run(timeout_s=1, deadline_s=1.3)
     assert [*failures(found).values()] == ["broken off: the time for the matrix ran out"]
+
+
+@in_simulated_time
+async def test_a_peers_results_are_waited_for_until_the_deadline():
+    slow, hasty, _ = nodes(3)  # the first waits for the third after it has measured
+    async with running(slow.run()):
+        found = await hasty.run(wait_s=0.2, deadline_s=0.5)
+    assert found["rail", *way(hasty, slow), "mlx5_0"].status == "pass"
+    assert "time for the matrix ran out" in failures(found)["rail", *way(slow, hasty)]
+
+
+@pytest.mark.parametrize("forged", [{"source": "c"}, {"target": "c"}, {"test": "nvlink"}], ids=str)
+@in_loop
+async def test_a_peer_speaks_only_for_its_own_measurements_between_the_hosts(forged):
+    a, b = nodes(2)
+    b.forged = forged
+    found, _ = await asyncio.gather(a.run(), b.run())
+    assert {key[1:3] for key in found} == {way(a, b)}
+
+
+@in_loop
+async def test_a_write_whose_data_does_not_arrive_fails():
+    a, b = nodes(2)
+    b.refuses = Verify
+    found, _ = await asyncio.gather(a.run(), b.run())
+    assert failures(found).keys() == {("rail", *way(a, b), each.name) for each in a.ports}
+
+
+@in_loop
+async def test_a_peer_that_opens_its_end_without_an_address_is_left():
+    a, b = nodes(2)
+    b.ask = AsyncMock(return_value=MeterAnswer())
+    found, _ = await asyncio.gather(a.run(), b.run())
+    assert failures(found)["rail", *way(a, b)] == "broken off: the peer sent no address"
 
 
 @in_loop
@@ -248,6 +287,12 @@ def step(**changes):
         (step(size=1 << 40), "cannot be read"),
         (step(lid=0xFFFF), "cannot be read"),
         (step(queue_pairs=[0, 1, 2, 3]), "cannot be read"),
+        (step(queue_pairs=[2]), "cannot be read"),
+        (step(gid=":".join(["ff02"] * 8)), "cannot be read"),
+        (step(mtu=6), "cannot be read"),
+        (step(rkey=1 << 32), "cannot be read"),
+        (step(start=-1), "cannot be read"),
+        (step(mark=b""), "cannot be read"),
     ],
     ids=itertools.count(),
 )
@@ -258,6 +303,31 @@ async def test_what_a_peer_sends_is_bounded_and_checked(sent, why):
     assert (await link.receive(reader, link.TransferStep, 5)).address.size == 1 << 20
     with pytest.raises(link.Lost, match=why):
         await link.receive(reader, link.TransferStep, 0.01)
+
+
+def row(count=1, **fields):
+    return link.MatrixRow([ProbeResult(test="rail", **fields)] * count)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        link.Ready({str(n): link.Rail(None, None, None) for n in range(link.MAX_RAILS + 1)}),
+        row(count=17_000),
+        row(source="x" * 301),
+        row(reason="x" * 601),
+        row(gbps=-1),
+    ],
+    ids=itertools.count(),
+)
+def test_a_peers_lists_words_and_figures_are_bounded(message):
+    with pytest.raises(msgspec.ValidationError, match=r"Expected .* [<>]="):
+        msgspec.json.decode(link.encode(message), type=type(message))
+
+
+def test_a_reason_with_its_host_still_fits_a_message():
+    message = link.TransferStep(Obstacle("x" * 600).at("host"))
+    assert msgspec.json.decode(link.encode(message), type=link.TransferStep) == message
 
 
 @in_loop

@@ -1,6 +1,7 @@
 """Whole runs within one host, with the real child over the stand-in CUDA."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -8,6 +9,7 @@ import random
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -16,8 +18,10 @@ from click.testing import CliRunner
 
 from devplugin.cli import main
 from devplugin.cli.render import probe_report
-from devplugin.model import InputError, Machine, Snapshot
-from devplugin.tools.probe import results
+from devplugin.model import InputError, Machine, Nic, Port, Snapshot
+from devplugin.tools.probe import results, selection
+from devplugin.tools.probe.meter import Close, Meter, StartCuda
+from devplugin.tools.probe.rendezvous import Peers
 from devplugin.tools.probe.run import ProbeOptions, Run
 from devplugin.tools.simulator import Kubelet
 from devplugin.topology.builtin import MACHINES
@@ -44,17 +48,16 @@ def cuda(node):
     return StandInCuda(node.library.parent, MACHINE)
 
 
-async def run(node, kubelet_dir=None, **options):
+async def run(node, kubelet_dir=None, machine=MACHINE, progress=lambda news: None, **options):
     nowhere = node.roots.dev / "nowhere"
     options = ProbeOptions(
         roots=node.roots,
         kubelet_dir=kubelet_dir or nowhere,
         state_dir=nowhere,
         proc=nowhere,
-        tests=[results.Test.NVLINK],
-        **options,
+        **{"tests": [results.Test.NVLINK]} | options,
     )
-    return await Run(Snapshot(machine=MACHINE), options, lambda news: None).report()
+    return await Run(Snapshot(machine=machine), options, progress).report()
 
 
 def reasons(report, status):
@@ -107,6 +110,12 @@ def test_the_slower_links_of_a_workstations_bridge_pass(node, cuda):
     for source, target in itertools.permutations([G0, G1], 2):
         cuda.copy_at(source, target, 18 * 105)
     assert asyncio.run(run(node, devices={G0, G1})).passed
+
+
+def test_links_that_are_all_slow_alike_still_fail(node, cuda):
+    for source, target in itertools.permutations([G0, G1], 2):
+        cuda.copy_at(source, target, 200)
+    assert not asyncio.run(run(node, devices={G0, G1})).passed
 
 
 def test_cuda_that_cannot_start_fails_every_gpu(node, cuda):
@@ -187,6 +196,73 @@ def test_a_pod_uses_only_the_gpus_that_it_was_granted(node, cuda, monkeypatch):
     report = asyncio.run(run(node))
     assert [each.title for each in report.results] == ["GPU2 GPU3", "GPU3 GPU2"]
     assert cuda.contexts == {G2, G3}
+
+
+def test_a_gpu_is_left_alone_if_it_is_not_the_pods_even_when_it_is_named(node, monkeypatch):
+    monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", G2)
+    report = asyncio.run(run(node, devices={G0}))
+    assert reasons(report, "skipped") == {"GPU0": "not granted to this pod"}
+
+
+def test_a_privileged_pod_that_sees_no_kubelet_measures_nothing(node, monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "api.invalid")
+    node.add_dev_node("kmsg")
+    with short_folder() as root, pytest.raises(InputError, match="--include-held"):
+        asyncio.run(run(node, root))
+
+
+def test_a_gpu_in_mig_mode_is_left_alone(node):
+    report = asyncio.run(run(node, machine=Machine.build([replace(MACHINE.gpus[0], mig=())])))
+    assert reasons(report, "skipped") == {"GPU0": "in MIG mode"}
+
+
+def test_gpus_on_the_bus_that_nvml_does_not_list_fail(node):
+    report = asyncio.run(run(node, machine=Machine.build()))
+    assert reasons(report, "fail") == {"": "NVML lists none of the GPUs"}
+
+
+def with_nics(count):
+    return Machine.build(
+        nics=[Nic(id=f"rxe{n}", name=f"rxe{n}", ports=(Port(number=1),)) for n in range(count)]
+    )
+
+
+def test_two_probes_on_one_host_keep_off_each_others_nics(node):
+    machine, sysfs, found = with_nics(2), node.roots.sysfs, []
+    first, second = machine.nics
+    for nic in machine.nics:
+        node.add_nic(nic)
+    with contextlib.ExitStack() as other_probe:
+
+        def take_the_second(_):
+            found.append(selection.lock(second, sysfs, other_probe))
+
+        selection.lock(first, sysfs, other_probe)
+        options = {"tests": [results.Test.LOOPBACK], "devices": {first.id}}
+        report = asyncio.run(run(node, machine=machine, progress=take_the_second, **options))
+    assert (reasons(report, "skipped"), found) == ({"rxe0": "another probe is using it"}, [None])
+
+
+@pytest.mark.parametrize(("nics", "rails", "said"), [(65, [], "limit of 64"), (1, ["x"], "'x'")])
+def test_too_many_rails_or_an_unknown_one_are_refused(node, nics, rails, said):
+    with pytest.raises(InputError, match=f"--rails: .*{said}"):
+        asyncio.run(run(node, machine=with_nics(nics), rails=rails, peers=Peers(hosts=[])))
+
+
+@in_loop
+async def test_the_child_sees_only_the_given_gpus_and_closes_its_ends_after_a_failure(node, cuda):
+    asked = []
+
+    class Watched(Meter):
+        async def ask(self, request):
+            asked.append(request)
+            return await super().ask(request)
+
+    async with contextlib.aclosing(Watched(node.roots.driver, [G0], 30)) as meter:
+        with pytest.raises(results.Blocked, match="CUDA does not"):
+            async with meter.ends():
+                await meter.ask(StartCuda(G1))
+    assert asked[-1] == Close()
 
 
 def test_measuring_nothing_is_no_pass(node, cuda, capsys):

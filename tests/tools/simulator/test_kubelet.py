@@ -1,11 +1,16 @@
 import asyncio
+from unittest.mock import AsyncMock
 
+import grpc
 import pytest
 
 from devplugin.edits import ContainerEdits, DeviceNode
+from devplugin.frontends.deviceplugin import deviceplugin_pb2 as pb
 from devplugin.kube.podresources import PodResources
 from devplugin.model import Role
+from devplugin.system.sockets import dial
 from devplugin.tools.simulator import ApiServer, PluginFault, Rejected
+from devplugin.tools.simulator.registry import PluginClient
 from tests.support.plugin import (
     GPU,
     NIC,
@@ -70,6 +75,11 @@ class ClashingEnv(LowestFirst):
         return ContainerEdits(env={"X": resource})
 
 
+class ClashingAnnotations(LowestFirst):
+    async def allocate(self, resource, ids):
+        return ContainerEdits(env={}, annotations={"a/b": resource})
+
+
 class ClashingNodes(LowestFirst):
     async def allocate(self, resource, ids):
         node = DeviceNode(container_path="/dev/x", host_path=resource)
@@ -77,13 +87,56 @@ class ClashingNodes(LowestFirst):
 
 
 @pytest.mark.parametrize(
-    ("backend", "fault"), [(Invents, "g9"), (ClashingEnv, "set X"), (ClashingNodes, "/dev/x")]
+    ("backend", "fault"),
+    [
+        (Invents, "g9"),
+        (ClashingEnv, "set X"),
+        (ClashingNodes, "/dev/x"),
+        (ClashingAnnotations, "a/b"),
+    ],
 )
 @in_loop
 async def test_a_bad_answer_fails_loudly(backend, fault):
     async with served(backend()) as (kubelet, _):
         with pytest.raises(PluginFault, match=fault):
             await kubelet.admit(pod("a", container(gpus=1, nics=1)))
+
+
+@pytest.mark.parametrize("answer", [["g0"], ["g0", "g0"], ["g1", "g2"], ["g0", "g9"]], ids=str)
+@in_loop
+async def test_a_preferred_allocation_must_fit_the_request(answer, tmp_path):
+    client = PluginClient(GPU, tmp_path / "unused.sock")
+    response = pb.PreferredAllocationResponse(container_responses=[{"deviceIDs": answer}])
+    client.call = AsyncMock(return_value=response.SerializeToString())
+    async with client.channel:
+        with pytest.raises(PluginFault, match="asked for 2"):
+            await client.prefer(["g0", "g1", "g2"], ["g0"], 2)
+
+
+@in_loop
+async def test_an_allocate_must_answer_for_one_container(tmp_path):
+    client = PluginClient(GPU, tmp_path / "unused.sock")
+    client.call = AsyncMock(return_value=b"")
+    async with client.channel:
+        with pytest.raises(PluginFault, match="exactly one container"):
+            await client.allocate(["g0"])
+
+
+@in_loop
+async def test_a_pod_is_admitted_only_once():
+    async with served() as (kubelet, _):
+        await kubelet.admit(pod("a"))
+        with pytest.raises(ValueError, match="already on the node"):
+            await kubelet.admit(pod("a"))
+
+
+@pytest.mark.parametrize(("version", "resource"), [("v1", GPU), ("v1beta1", "gpu")])
+@in_loop
+async def test_a_registration_needs_the_right_version_and_a_domain(version, resource):
+    request = pb.RegisterRequest(version=version, resource_name=resource, endpoint="none.sock")
+    async with served() as (kubelet, _), dial(kubelet.root / "device-plugins/kubelet.sock") as to:
+        with pytest.raises(grpc.aio.AioRpcError, match="unsupported"):
+            await to.unary_unary("/v1beta1.Registration/Register")(request.SerializeToString())
 
 
 @in_loop
