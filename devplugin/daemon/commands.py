@@ -14,7 +14,6 @@ from devplugin.hardware import Monitor
 from devplugin.model import Absence
 from devplugin.model.errors import unknown
 from devplugin.node.nvml_release import NvmlRelease
-from devplugin.node.store import AllocationStore
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +26,11 @@ class Commands:
     def __init__(
         self,
         view: View,
-        store: AllocationStore,
         history: History,
         monitor: Monitor | None,
         release: NvmlRelease | None,
     ) -> None:
-        self._view, self._store, self._history = view, store, history
+        self._view, self._store, self._history = view, view.store, history
         self._monitor, self._release = monitor, release
 
     async def answer(self, request: bytes) -> bytes:

@@ -146,8 +146,8 @@ async def _start(
             metrics.writes,
             options.kubelet_dir,
         )
-    view = View(node, front_end, source, jobs, publishing)
-    commands = Commands(view, store, reporter.history, monitor, release)
+    view = View(node, store, front_end, source, jobs, publishing)
+    commands = Commands(view, reporter.history, monitor, release)
     metrics.add_gauges(view.status, options.expose_pod_names)
     if options.listen:
         routes = http.monitoring(metrics.registry, view.not_ready)
@@ -160,7 +160,7 @@ async def _start(
 
     jobs.start("the device plugin", front_end.run)
     jobs.start("the health check", node.run)
-    jobs.start("the reconciling of allocations", store.keep_reconciled)
+    jobs.start("the reconciling of allocations", partial(store.keep_reconciled, idle_gate))
     jobs.start("the saving of allocations", store.keep_saved)
     jobs.start("the reloading of the config", partial(_follow_config, source, sandbox, node))
     jobs.start("the writing of CDI and Multus files", host_files.run)

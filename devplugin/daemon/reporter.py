@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 
 from devplugin.daemon.metrics import Metrics
 from devplugin.edits.nics import nccl_selection
-from devplugin.frontends.deviceplugin.attribution import SAME_CONTAINER_SECONDS
 from devplugin.kube import Events
 from devplugin.model import Condition, Container, Device, Grants
 from devplugin.node.state import Node, NodeState
-from devplugin.node.timeouts import CALL_SECONDS
+from devplugin.node.timeouts import CALL_SECONDS, SAME_CONTAINER_SECONDS
 from devplugin.placement import Assessor, Decision, Outcome, third_party_strategies
 from devplugin.placement.companions import all_devices, companions
 from devplugin.placement.explanation import Explanation, explain, rivals

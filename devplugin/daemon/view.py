@@ -8,6 +8,7 @@ from devplugin.daemon.shadow import Shadow
 from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.node.config_source import ConfigSource
 from devplugin.node.state import Node, NodeState
+from devplugin.node.store import AllocationStore
 from devplugin.publish.publishing import Publishing
 from devplugin.resources import ACCOMPANYING, AdvertisedResource
 from devplugin.system.jobs import Supervisor
@@ -18,6 +19,7 @@ class View:
     """Reads the daemon's parts. Under `--shadow`, the shadow stands in for the front end."""
 
     node: Node
+    store: AllocationStore
     front_end: DevicePlugin | Shadow
     source: ConfigSource
     jobs: Supervisor
@@ -37,6 +39,7 @@ class View:
             devices=list(_devices(state)),
             warnings=[
                 *state.resources.warnings,
+                *self.store.warnings(),
                 *self.jobs.warnings(),
                 *(self.publishing.warnings() if self.publishing else ()),
             ],

@@ -75,6 +75,11 @@ class Pods:
         """Whether a watch is open. While none is, `specs` may be out of date."""
         return self._watch.live
 
+    @property
+    def current(self) -> bool:
+        """Whether `specs` has been listed, and nothing has failed since."""
+        return self._watch.current
+
     async def run(self) -> None:
         await self._watch.run()
 

@@ -74,8 +74,8 @@ class Watch(Generic[T]):
 
     @property
     def current(self) -> bool:
-        """Like `live`, but it stays true while one watch gives way to the next."""
-        return self._trouble == ""
+        """Whether the cache has been filled, and nothing has failed since."""
+        return self.tried.is_set() and not self._trouble
 
     async def run(self) -> None:
         """Lists and watches until cancelled, whatever the API server does."""

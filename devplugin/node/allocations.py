@@ -40,6 +40,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     """The pod's, once the API server has told it. It tells a pod from a namesake."""
     companions: frozenset[str] = _NONE
     """The IDs of the NICs that came along: a pool's, or those that accompany GPUs."""
+    ours: bool = False
+    """Whether we granted it. If not, nothing is known of its companions."""
     listed: bool = False
     """Whether PodResources has ever shown these IDs. It never shows an init container's."""
 
@@ -60,6 +62,8 @@ class Evidence:
     listing: Listing | None
     """None if PodResources gave no answer."""
     specs: Specs
+    api_away: bool = False
+    """Whether there is an API server, and it is not being heard. Then `specs` may be old."""
     gone: Set[str] = _NONE
     """The UIDs of pods that the API server has denied having."""
     earlier: Set[Allocation]
@@ -68,6 +72,22 @@ class Evidence:
     kubelet_settled: bool
     """Whether the kubelet has been up for long enough to know all its pods."""
 
+    def finished(self, pod: PodName | None) -> bool:
+        """Whether the pod that has this name now has finished. An old spec may be a namesake's."""
+        spec = self.specs.get(pod) if pod else None
+        return spec is not None and spec.finished and not self.api_away
+
+    def may_lack_pods(self) -> bool:
+        """Whether the list looks like that of a kubelet that has yet to hear of its pods.
+
+        One that starts while the API server is away lists only static pods for as long as it lasts.
+        """
+        listing = self.listing or {}
+        running = {pod for pod, spec in self.specs.items() if spec.wants_devices and spec.running}
+        if running and running.isdisjoint(listing):
+            return True
+        return self.api_away and not _by_pod_and_resource(listing)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Allocations:
@@ -75,7 +95,10 @@ class Allocations:
 
     records: frozenset[Allocation] = frozenset()
     unlisted_since: Mapping[Allocation, float] = field(default_factory=dict)
-    """Since when lists have omitted a record's holder; infinite if the last one proved nothing."""
+    """The records whose pod the last list lacked, each with the time from which that counts.
+
+    While lists prove nothing, as a starting kubelet's, that time is infinitely far off.
+    """
     stale: frozenset[tuple[PodName, str, str]] = frozenset()
     """Pods, resources and IDs that are listed yet available: kubelets to 1.31 list dead pods."""
 
@@ -178,13 +201,13 @@ class Allocations:
         return replace(self, records=frozenset(records), unlisted_since=unlisted_since, stale=stale)
 
     def _omitted_since(self, record: Allocation, evidence: Evidence) -> float | None:
-        """The next `unlisted_since` of a record whose IDs are not shown, or None for no entry."""
+        """For a record whose IDs are not shown: since when its pod is missing, if it is."""
         since = self.unlisted_since.get(record)
         if evidence.listing is None:
             return since
         if not self._is_omitted(record, evidence.listing, evidence.specs):
             return None
-        if not _proves_absence(evidence):
+        if not evidence.kubelet_settled or evidence.may_lack_pods():
             return math.inf
         return evidence.time if since is None else min(since, evidence.time)
 
@@ -214,37 +237,23 @@ class Allocations:
         for (pod, resource), ids in shown.items():
             ids -= _ids((r for r in records if r.pod == pod or r in later), resource)
             ids = frozenset(each for each in ids if (pod, resource, each) not in stale)
-            spec = evidence.specs.get(pod) if pod else None
-            if not ids or (spec and spec.finished):
+            if not ids or evidence.finished(pod):
                 continue
             # We may have granted them to a pod that we could not name, or took for another.
-            companions = _NONE.union(
-                *(
-                    record.companions
-                    for record in self.records
-                    if record.resource == resource and not record.listed and record.ids & ids
-                )
-            )
-            yield Allocation(
-                resource, ids, pod, spec.uid if spec else None, companions, listed=True
-            )
-
-
-def omits_running_pods(listing: Listing, specs: Specs) -> bool:
-    """Whether pods with devices run, and the list has none of them: a starting kubelet's does."""
-    running = {pod for pod, spec in specs.items() if spec.wants_devices and spec.running}
-    return bool(running) and running.isdisjoint(listing)
-
-
-def _proves_absence(evidence: Evidence) -> bool:
-    # A kubelet that starts while the API server is away lists no pods for as long as that lasts.
-    return evidence.kubelet_settled and not omits_running_pods(
-        evidence.listing or {}, evidence.specs
-    )
+            grants = [
+                record
+                for record in self.records
+                if record.resource == resource and not record.listed and record.ids & ids
+            ]
+            companions = _NONE.union(*(record.companions for record in grants))
+            ours = any(record.ours for record in grants)
+            yield _confirmed(Allocation(resource, ids, pod, None, companions, ours), evidence)
 
 
 def _has_ended(record: Allocation, evidence: Evidence, is_shown: bool) -> bool:
     """Whether the API server says that the holder has finished, or is gone."""
+    if record.uid is None:  # such as one that was listed before the API server had answered
+        return record.listed and evidence.finished(record.pod)
     if record.uid in evidence.gone:
         return not is_shown  # a pod that is gone yet shown is a static pod, or a namesake
     spec = evidence.specs.get(record.pod) if record.pod else None

@@ -4,6 +4,7 @@ Each instance merges its changes into the file under a lock, so neither overwrit
 """
 
 import contextlib
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,6 +65,10 @@ class AllocationsFile:
         self._state_dir, self._read_only = state_dir, read_only
         self._base = NOTHING
 
+    @property
+    def trouble(self) -> str | None:
+        return self._file.trouble
+
     def exchange(self, ours: SavedAllocations, write: bool) -> SavedAllocations:
         """Returns `ours` with what others have saved since the last exchange, and may save that."""
         write = write and not self._read_only
@@ -74,8 +79,12 @@ class AllocationsFile:
                 except OSError as error:
                     self._file.warn_unwritable(error)
                     write = False
+            exists = os.path.exists(self._file.path)  # noqa: PTH110 - it never raises
             found = self._file.load(set_damage_aside=write)
             theirs = _with_grants_json(found or self._base, self._state_dir)
+            if exists and not found:
+                # Damage has cost us the checksum. That old file's pods must not come back for it.
+                theirs = structs.replace(theirs, allocations=self._base.allocations)
             merged = merge(self._base, ours, theirs)
             is_saved = write and merged != found and self._file.save(merged)
         self._base = merged if is_saved else theirs

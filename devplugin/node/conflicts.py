@@ -26,7 +26,7 @@ def withheld(allocations: Allocations, resources: Resources) -> dict[str, list[A
 def _withheld_by(record: Allocation, resources: Resources) -> Iterator[str]:
     nics = record.companions
     is_share = any(map(is_share_id, record.ids))
-    if not nics and is_share and record.resource in resources.pool_selections:
+    if not record.ours and not nics and is_share and record.resource in resources.pool_selections:
         # Another plugin granted this share of the pool, with every NIC that the selectors match.
         nics = resources.pool_selections[record.resource]
     for other in resources.placeable.values() if nics else ():
@@ -46,8 +46,9 @@ def _withheld_by(record: Allocation, resources: Resources) -> Iterator[str]:
 
 
 def held_on_contested_links(allocations: Allocations, resources: Resources) -> frozenset[str]:
-    """The held PFs and VFs of each link on which a pod holds one that `resources` leave out.
+    """The held IDs on each link where a pod holds a PF or a VF that `resources` leave out.
 
+    A PF and its VFs share one link, so only one side is advertised; the held side must stay.
     Other links are passed over, or every grant of a VF would have the resources built again.
     """
     if not resources.machine.shared_links:

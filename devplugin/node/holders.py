@@ -41,7 +41,7 @@ def possibly_held(allocations: Allocations, machine: Machine) -> dict[str, Alloc
     guessed = {
         device: record
         for record in allocations.records
-        if not record.companions
+        if not record.ours and not record.companions
         for each in record.ids
         if candidate_of(each) not in machine.owners
         for device in _may_stand_for(record.resource, each, machine)

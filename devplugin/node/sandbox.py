@@ -8,7 +8,6 @@ from typing import Self, cast
 
 from devplugin.config import Config
 from devplugin.node.config_source import LoadedConfig
-from devplugin.node.timeouts import Breaker
 from devplugin.placement import (
     Cause,
     ContainerRequest,
@@ -20,6 +19,7 @@ from devplugin.placement import (
 from devplugin.placement.decide import Strategies
 from devplugin.resources import Resources
 from devplugin.system.child import Child, ChildGone
+from devplugin.system.jobs import Breaker
 from devplugin.system.parent import PICKLE
 
 log = logging.getLogger(__name__)

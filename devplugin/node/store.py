@@ -15,8 +15,9 @@ from typing import Self
 from devplugin.kube import Pods
 from devplugin.kube.podresources import PodResources, Unavailable
 from devplugin.model import Listing, Specs
-from devplugin.node.allocations import Allocation, Allocations, Evidence, omits_running_pods
+from devplugin.node.allocations import Allocation, Allocations, Evidence
 from devplugin.node.allocations_file import AllocationsFile, SavedAllocations, merge
+from devplugin.node.idle_gate import IdleGate
 from devplugin.node.timeouts import NodeTimeouts
 from devplugin.system.worker import Worker
 
@@ -115,48 +116,61 @@ class AllocationStore:
                     await self._pods.tried.wait()
                     await self.list(self._timeouts.first_list_seconds)
 
-    async def keep_reconciled(self) -> None:
-        """Polls, since no call tells us that a pod has gone."""
-        timeouts = self._timeouts
+    async def keep_reconciled(self, idle_gate: IdleGate) -> None:
+        """Reconciles when the watch shows a pod ending, and by the clock: no call tells of that."""
+        timeouts, live, last = self._timeouts, self._live_pods(), time.monotonic()
         while True:
-            await asyncio.sleep(
-                timeouts.poll_seconds if self.reconciled else timeouts.first_list_seconds
-            )
-            await self.reconcile(timeouts.slow_list_seconds)
+            await asyncio.sleep(min(timeouts.tick_seconds, timeouts.first_list_seconds))
+            before, live = live, self._live_pods()
+            is_due = time.monotonic() - last >= timeouts.poll_seconds
+            if is_due or before - live or not self.reconciled:
+                # A List during an Allocate makes the kubelet forget that reservation.
+                await idle_gate.wait(timeouts.quiet_seconds)
+                await self.reconcile(timeouts.slow_list_seconds)
+                last = time.monotonic()
 
     async def save(self) -> None:
         """Saves what has changed besides grants, and retries a write that has failed."""
-        await self._sync(write=True)
+        await asyncio.shield(self._start_sync(write=True))
 
     async def keep_saved(self) -> None:
         while True:
             await asyncio.sleep(self._timeouts.tick_seconds)
             await self.save()
 
+    def warnings(self) -> Iterable[str]:
+        return [trouble] if (trouble := self._file.trouble) else []
+
+    def _live_pods(self) -> set[str]:
+        return {s.uid for s in self.specs.values() if s.wants_devices and not s.finished}
+
     async def _reconcile(self, seconds: float, ask_api: bool) -> Listing:
         await self._sync_briefly(write=False)  # another instance may have granted something
         earlier, asked = self.allocations.records, time.monotonic()
         settled = self._is_kubelet_settled()
         gone = await self._gone(earlier) if ask_api else frozenset()
-        unanswered = Evidence(
-            listing=None,
-            specs=self.specs,
-            gone=gone,
-            earlier=earlier,
-            time=asked,
-            kubelet_settled=settled,
-        )
+
+        def evidence(listing: Listing | None) -> Evidence:
+            return Evidence(
+                listing=listing,
+                specs=self.specs,
+                api_away=self._pods is not None and not self._pods.current,
+                gone=gone,
+                earlier=earlier,
+                time=asked,
+                kubelet_settled=settled,
+            )
+
         try:
-            whole_listing = await self._pod_resources.list(seconds)
+            listing = self._with_devices(await self._pod_resources.list(seconds))
         except Unavailable:
             reconcilable = self.reconcilable and self._pod_resources.is_mounted()
-            self._apply(unanswered, self.reconciled, reconcilable)
+            self._apply(evidence(None), self.reconciled, reconcilable)
             raise
-        listing = self._with_devices(whole_listing)
         if asked >= self._listed_at:  # or a quicker answer has overtaken this one
-            self._listed_at = asked
-            reconciled = self.reconciled or settled or self._looks_whole(whole_listing)
-            self._apply(replace(unanswered, listing=listing), reconciled, self.reconcilable)
+            self._listed_at, heard = asked, evidence(listing)
+            reconciled = self.reconciled or settled or not heard.may_lack_pods()
+            self._apply(heard, reconciled, self.reconcilable)
         return listing
 
     def _apply(self, evidence: Evidence, reconciled: bool, reconcilable: bool) -> None:
@@ -171,12 +185,6 @@ class AllocationStore:
             return False
         age = abs(time.time() - started)  # the clock may have been set back
         return age >= self._timeouts.kubelet_start_seconds
-
-    def _looks_whole(self, listing: Listing) -> bool:
-        """Whether a list from a kubelet that has only just started seems to have all its pods."""
-        if self._pods and not listing and not self._pods.tried.is_set():
-            return False
-        return not omits_running_pods(listing, self.specs)
 
     def _with_devices(self, listing: Listing) -> Listing:
         """The listed pods that request or hold a device, or may. Most pods do neither."""
@@ -215,7 +223,11 @@ class AllocationStore:
         """Waits for a slow disk only so long, and not at all for one that is already overdue."""
         waited = time.monotonic() - self._sync_started if self._syncing.locked() else 0
         if (left := self._timeouts.disk_seconds - waited) > 0:
-            task = asyncio.create_task(self._sync(write))
-            self._syncs.add(task)
-            task.add_done_callback(self._syncs.discard)
-            await asyncio.wait([task], timeout=left)
+            await asyncio.wait([self._start_sync(write)], timeout=left)
+
+    def _start_sync(self, write: bool) -> asyncio.Task[None]:
+        """A sync has a task of its own: one cut short would take another's grant for ended."""
+        task = asyncio.create_task(self._sync(write))
+        self._syncs.add(task)
+        task.add_done_callback(self._syncs.discard)
+        return task

@@ -3,7 +3,7 @@
 from devplugin import kube
 from devplugin.kube import objects
 from devplugin.kube.objects import NODES, Write
-from devplugin.model import InputError, PodName, TopologyManager
+from devplugin.model import InputError, TopologyManager
 from devplugin.node.state import Node
 from devplugin.node.store import AllocationStore
 from devplugin.publish import report
@@ -26,7 +26,6 @@ class ReportPart:
     ) -> None:
         self._mirror, self._node, self._managers = mirror, node, managers
         self._store, self._pods = store, pods
-        self._uids: dict[PodName, str] = {}
         self._made: tuple[object, str | None, str | None] = None, None, None
 
     async def plan(self) -> Plan:
@@ -34,7 +33,6 @@ class ReportPart:
         manager, warning = await self._managers.current(), None
         if isinstance(manager, str):
             manager, warning = TopologyManager(), f"assuming `none`, as {manager}"
-        await self._follow_pods()
         if not self._store.reconciled:
             return Plan(warning=warning)
         text, refusal = self._text(manager)
@@ -43,18 +41,12 @@ class ReportPart:
         patch = {"metadata": {"annotations": {report.ANNOTATION: text}}}
         return Plan(Write("PATCH", NODES, patch), refusal or warning)
 
-    async def _follow_pods(self) -> None:
-        """Reconciles the allocations as soon as a pod ends, and not at the next poll."""
-        specs, before = self._pods.specs.values(), self._uids
-        self._uids = {s.name: s.uid for s in specs if s.wants_devices and not s.finished}
-        if not before.items() <= self._uids.items():
-            await self._store.reconcile()
-
     def _text(self, manager: TopologyManager) -> tuple[str | None, str | None]:
         """The report, or why there is none."""
         state = self._node.state
         inputs = state.resources, state.config, state.strategies, manager, state.allocations.records
-        if (key := (inputs, self._uids)) != self._made[0]:
+        uids = {s.uid for s in self._pods.specs.values() if s.wants_devices and not s.finished}
+        if (key := (inputs, uids)) != self._made[0]:
             try:
                 self._made = key, report.write(*inputs, self._pods.specs), None
             except InputError as error:

@@ -126,9 +126,8 @@ class Publisher:
         last, when = self._last
         undone = write == last and time.monotonic() - when < 2 * _LONGEST_PAUSE_SECONDS
         if undone and time.monotonic() - when < self._backoff(self._repairs):
-            return (
-                self._timeouts.tick_seconds
-            )  # news would go out at once, but a tug of war slows down
+            # News would go out at once, but a tug of war with another writer slows down.
+            return self._timeouts.tick_seconds
         try:
             await write.send(self._api)
         except ApiError as error:

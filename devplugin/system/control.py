@@ -17,7 +17,6 @@ from devplugin.model import InputError
 log = logging.getLogger(__name__)
 
 _NAME = "control.sock"
-_CHECK_SECONDS = 2
 _ANSWER_SECONDS = 30
 _MAX_REQUEST_BYTES = 4096
 
@@ -47,7 +46,9 @@ def ask(state_dir: Path, request: bytes) -> bytes:
         ) from None
 
 
-async def serve(state_dir: Path, answer: Callable[[bytes], Awaitable[bytes]]) -> None:
+async def serve(
+    state_dir: Path, answer: Callable[[bytes], Awaitable[bytes]], check_seconds: float = 2
+) -> None:
     """Answers until cancelled. The newest instance has the socket; if it dies, another does."""
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -57,16 +58,20 @@ async def serve(state_dir: Path, answer: Callable[[bytes], Awaitable[bytes]]) ->
                     writer.write(await answer(request))
                     await writer.drain()
 
+    has_warned = False
     while True:
         try:
             listener = _bind(state_dir)
         except OSError as error:
-            log.warning("`status` will not work: %s: %s", state_dir, error.strerror)
-            return
+            if not has_warned:
+                log.warning("`status` will not work: %s: %s", state_dir, error.strerror)
+            has_warned = True
+            await asyncio.sleep(check_seconds)
+            continue
         server = await asyncio.start_unix_server(converse, sock=listener, limit=_MAX_REQUEST_BYTES)
         with contextlib.closing(server):
             while _is_served(state_dir):  # noqa: ASYNC110
-                await asyncio.sleep(_CHECK_SECONDS)
+                await asyncio.sleep(check_seconds)
 
 
 def _bind(state_dir: Path) -> socket.socket:

@@ -77,7 +77,8 @@ class StateFile(Generic[T]):
     parse: Callable[[str], T]
     dump: Callable[[T], str]
     fsync: bool = True
-    _has_warned: bool = field(default=False, init=False)
+    trouble: str | None = field(default=None, init=False)
+    """Why the last write failed, until one succeeds."""
 
     @staticmethod
     def of_json(path: Path, shape: type[T], fsync: bool = True) -> StateFile[T]:
@@ -107,11 +108,10 @@ class StateFile(Generic[T]):
         except OSError as error:
             self.warn_unwritable(error)
             return False
-        self._has_warned = False
+        self.trouble = None
         return True
 
     def warn_unwritable(self, error: OSError) -> None:
-        """Once, until a save succeeds."""
-        if not self._has_warned:
-            log.warning("Cannot write %s (%s); a restart will forget it", self.path, error.strerror)
-        self._has_warned = True
+        if self.trouble is None:
+            self.trouble = f"Cannot write {self.path} ({error.strerror}); a restart will forget it"
+            log.warning("%s", self.trouble)

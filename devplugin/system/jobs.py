@@ -1,4 +1,4 @@
-"""Background jobs. One that fails is logged, shown and restarted; it never ends the program."""
+"""Living with failure: background jobs that are restarted, and sources that are skipped."""
 
 import asyncio
 import logging
@@ -22,7 +22,10 @@ class _Failure:
 
 
 class Supervisor:
-    """An async context manager, which cancels its jobs on exit and waits for them."""
+    """Runs background jobs. One that fails is logged, shown and restarted; it ends no program.
+
+    As an async context manager, it cancels its jobs on exit and waits for them.
+    """
 
     def __init__(self, recovery_seconds: float = 60) -> None:
         """A job counts as well again once it has run for `recovery_seconds`."""
@@ -73,3 +76,35 @@ class Supervisor:
                 self._failures[name] = _Failure(repr(cause)[:200], time.monotonic(), in_a_row)
             pause = _FIRST_PAUSE_SECONDS * 2 ** min(in_a_row - 1, 10)
             await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+
+
+class Breaker:
+    """A circuit breaker: a source that has timed out is skipped until a check finds it well."""
+
+    def __init__(self, source: str, longest_pause_seconds: float) -> None:
+        self._source, self._longest_pause = source, longest_pause_seconds
+        self._checking: asyncio.Task[None] | None = None
+        self._is_well: Callable[[], Awaitable[bool]]
+
+    @property
+    def tripped(self) -> bool:
+        return self._checking is not None and not self._checking.done()
+
+    def trip(self, is_well: Callable[[], Awaitable[bool]]) -> None:
+        """Skips the source until `is_well` says so. If it is skipped already, the check changes."""
+        self._is_well = is_well
+        if not self.tripped:
+            log.warning("%s timed out, and is skipped until it answers in time", self._source)
+            self._checking = asyncio.create_task(self._check())
+
+    def reset(self) -> None:
+        checking, self._checking = self._checking, None
+        if checking:
+            checking.cancel()
+
+    async def _check(self) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while not await self._is_well():
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, self._longest_pause)
+        log.info("%s answers in time again", self._source)

@@ -201,6 +201,32 @@ def test_a_listed_record_gets_a_uid_only_from_a_live_pod_and_keeps_it(recorded, 
     assert [each.uid for each in hear(held, SHOWN, *known).records] == [uid]
 
 
+def test_a_pod_that_was_listed_before_its_spec_came_ends_once_it_is_known_to_have_finished():
+    early, finished = hear(Allocations(), SHOWN, api_away=True), replace(JOB, finished=True)
+    assert hear(early, SHOWN, finished, api_away=True).records
+    assert not hear(early, SHOWN, finished).records
+    unlisted = Allocations().after_grant(Allocation(GPU, FIRST, JOB.name))
+    assert hear(unlisted, HIDDEN, finished).records  # a lagging watch's namesake, perhaps
+
+
+def test_while_the_api_server_is_away_a_finished_spec_does_not_hide_a_listed_namesake():
+    old = replace(JOB, uid="old", finished=True)
+    heard = hear(Allocations(), SHOWN, old, times=(0, 100), api_away=True)
+    assert holders(heard) == {(JOB.name, None, NONE)}
+
+
+def test_while_the_api_server_is_away_only_a_list_with_some_device_proves_absence():
+    assert hear(HELD, OMITTED, times=(0, 100), api_away=True).records == {GRANT}
+    with_device = {OTHER.name: {"main": {GPU: SECOND}}}
+    assert GRANT not in hear(HELD, with_device, times=(0, 100), api_away=True).records
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_record_that_the_list_names_is_still_ours_or_not(ours):
+    unnamed = Allocations().after_grant(Allocation(GPU, FIRST, ours=ours))
+    assert [each.ours for each in hear(unnamed, SHOWN).records] == [ours]
+
+
 HGX = MACHINES["hgx-h100"]()
 A_GPU, A_NIC = HGX.gpus[1], HGX.nics[1]
 
@@ -227,5 +253,7 @@ def test_a_device_may_be_held_under_any_resource_or_id(resource, id_, devices):
 
 
 def test_a_pools_share_holds_only_the_nics_that_came_with_it():
+    share = Allocation("rdma/pool", frozenset({"3"}), ours=True)
+    assert not possibly_held(Allocations().after_grant(share), HGX)
     share = Allocation("rdma/pool", frozenset({"3"}), companions=frozenset({A_NIC.id}))
     assert possibly_held(Allocations().after_grant(share), HGX).keys() == {A_NIC.id}

@@ -1,5 +1,7 @@
 """`allocations.json`, as two instances share it."""
 
+import json
+
 import pytest
 
 from devplugin.node.allocations import Allocation
@@ -51,3 +53,14 @@ def test_the_file_is_written_only_when_it_would_change(tmp_path):
         text.write("\n")
     file.exchange(saved(A), write=True)
     assert (tmp_path / "allocations.json").read_text().endswith("\n")
+
+
+def test_damage_does_not_bring_back_the_pods_of_the_previous_format(tmp_path):
+    grants = [[{"pod": None}, [[GPU, "GPU0"]]]]
+    text = json.dumps({"version": 1, "grants": grants, "companions": []})
+    (tmp_path / "grants.json").write_text(text)
+    assert on_disk(tmp_path) == {A}
+    (tmp_path / "allocations.json").write_text("")  # as after a power cut
+    file = AllocationsFile(tmp_path, False)
+    for write in False, True, True:
+        assert not file.exchange(NOTHING, write).allocations

@@ -102,6 +102,15 @@ async def test_another_plugins_pool_withholds_its_nics_under_any_name_but_ours_d
             await n.kubelet.wait_for(NIC, lambda listed: not withheld(listed))
 
 
+@pytest.mark.parametrize("order", [(GPU, "rdma/near"), ("rdma/near", GPU)])
+@in_loop
+async def test_a_share_of_our_near_pool_withholds_no_exclusive_nic(order):
+    near = {"resource": "rdma/near", "mode": "pool", "shares": 2, "near": True}
+    async with any_node({"nics": {"pools": [near, {"include": {"name": "mlx5_3"}}]}}, "gb200") as n:
+        await n.allocate({GPU: 1, "rdma/near": 1}, order)
+        assert "held_elsewhere" not in await n.command("status")
+
+
 @in_loop
 async def test_the_very_first_list_withholds_nics_from_under_mellanoxs_pods():
     async with bench("gb200") as n:

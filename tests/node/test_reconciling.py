@@ -10,15 +10,17 @@ import pytest
 from devplugin.model import PodName
 from devplugin.node.allocations import Allocation
 from devplugin.node.holders import read_allocations
+from devplugin.node.idle_gate import IdleGate
 from devplugin.node.store import AllocationStore
 from devplugin.node.timeouts import NodeTimeouts
 from devplugin.system.locks import locked
 from tests.node.test_store_model import ApiModel, KubeletModel, Pod
 from tests.support.daemon import bench
-from tests.support.plugin import GPU, container, in_loop, pod
+from tests.support.plugin import GPU, container, eventually, in_loop, pod, running
 
 RUNS = pod("runs", awaiting_admission=False)
 FIRST = frozenset({"GPU0"})
+LISTED, HOLDS = Pod(RUNS), Pod(RUNS, {"main": {GPU: FIRST}})
 
 
 @contextlib.asynccontextmanager
@@ -39,9 +41,10 @@ def kubelet_with(*pods, settled=False):
         ([], False, [], True),
         ([], False, [RUNS], False),
         ([], True, [RUNS], True),  # or a pod that the API server has wrong would stop the node
-        ([RUNS], False, [RUNS], True),
+        ([LISTED], False, [RUNS], True),
         ([], False, None, False),  # the API server may yet tell of pods
-        ([RUNS], False, None, True),
+        ([LISTED], False, None, False),  # so does a kubelet that has only its static pods
+        ([HOLDS], False, None, True),
     ],
 )
 @in_loop
@@ -51,7 +54,7 @@ async def test_a_first_list_is_believed_unless_it_may_lack_pods(
     api, told = ApiModel({spec.name: spec for spec in known or ()}), Mock()
     if known is None:
         api.tried.clear()
-    async with store_on(tmp_path, kubelet_with(*map(Pod, listed), settled=settled), api) as store:
+    async with store_on(tmp_path, kubelet_with(*listed, settled=settled), api) as store:
         store.subscribe(told)
         await store.reconcile()
         assert store.reconciled == told.called == believed
@@ -71,7 +74,7 @@ async def test_a_restart_of_the_kubelet_does_not_undo_the_reconciling(tmp_path):
 async def test_the_start_waits_for_the_pod_watch_only_if_an_empty_list_needs_it(tmp_path):
     api = ApiModel({})
     api.tried.clear()
-    async with store_on(tmp_path, kubelet_with(Pod(RUNS)), api, first_list_seconds=600) as store:
+    async with store_on(tmp_path, kubelet_with(HOLDS), api, first_list_seconds=600) as store:
         await store.start()
         assert store.reconciled
     async with store_on(tmp_path, kubelet_with(), api, first_list_seconds=600) as store:
@@ -89,7 +92,7 @@ async def test_the_start_waits_for_the_pod_watch_only_if_an_empty_list_needs_it(
 @in_loop
 async def test_a_listed_pod_holds_its_ids_though_its_spec_asks_for_none(tmp_path):
     namesake = pod("runs", container())
-    kubelet = kubelet_with(Pod(RUNS, {"main": {GPU: FIRST}}))
+    kubelet = kubelet_with(HOLDS)
     async with store_on(tmp_path, kubelet, ApiModel({RUNS.name: namesake})) as store:
         await store.reconcile()
         assert store.allocations.held_ids(GPU) == FIRST
@@ -111,6 +114,32 @@ async def test_a_disk_that_is_overdue_is_not_waited_for_again(tmp_path):
             second = store.grant(Allocation(GPU, frozenset({"GPU1"})))
             with pytest.raises(StopIteration):  # it ends without once yielding to the loop
                 second.send(None)
+
+
+@in_loop
+async def test_an_instance_that_is_stopped_while_it_saves_keeps_the_others_grant(tmp_path):
+    async with store_on(tmp_path, kubelet_with()) as other:
+        async with store_on(tmp_path, kubelet_with()) as stopped:
+            await other.grant(Allocation(GPU, FIRST))
+            with locked(tmp_path / "allocations.lock", 1):
+                async with running(stopped.save()):
+                    await asyncio.sleep(0.02)  # by when its thread waits for the lock
+        await other.save()
+        assert other.allocations.held_ids(GPU) == FIRST
+
+
+@in_loop
+async def test_a_pods_end_is_followed_at_once_but_not_during_a_call(tmp_path):
+    kubelet, api, gate = kubelet_with(HOLDS), ApiModel({RUNS.name: RUNS}), IdleGate()
+    async with store_on(tmp_path, kubelet, api, tick_seconds=0, poll_seconds=600) as store:
+        await store.reconcile()
+        async with running(store.keep_reconciled(gate)):
+            with gate.call():
+                await asyncio.sleep(0)
+                api.specs[RUNS.name] = replace(RUNS, finished=True)
+                await asyncio.sleep(0.05)
+                assert store.allocations.records
+            await eventually(lambda: not store.allocations.records)
 
 
 @in_loop

@@ -210,10 +210,12 @@ async def test_an_unwritable_file_is_warned_of_once_and_fails_no_pod(caplog):
         async with n.serving(timeouts=QUICK):
             await n.offered()
             await n.admit(gpus=1, nics=1)
+            assert "Cannot write" in (await status(n))["warnings"][0]
             (n.root / "state/allocations.lock").rmdir()
             await eventually(
                 lambda: (n.root / "state/allocations.json").exists() and len(saved(n)) == 2
             )
+            assert not (await status(n))["warnings"]
     assert caplog.text.count("Cannot write") == 1
 
 

@@ -104,6 +104,10 @@ class ApiModel:
         self.truth, self.specs, self.tried = truth, dict(truth), asyncio.Event()
         self.tried.set()
 
+    @property
+    def current(self):
+        return self.tried.is_set()
+
     def catch_up(self):
         self.specs.clear()
         self.specs.update(self.truth)

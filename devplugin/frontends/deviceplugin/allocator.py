@@ -6,12 +6,13 @@ An error from either fails the pod for good, and a stall blocks every admission 
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple
 
 from devplugin.edits import ContainerEdits, describe_grant, edits_for
+from devplugin.frontends import Observer
 from devplugin.frontends.deviceplugin.identify import Identified, Identifier
 from devplugin.frontends.deviceplugin.service import Refused
-from devplugin.model import Container, Grants
+from devplugin.model import Container
 from devplugin.node.allocations import Allocation
 from devplugin.node.conflicts import clashes
 from devplugin.node.sandbox import Sandbox
@@ -23,14 +24,15 @@ from devplugin.placement.companions import companions
 from devplugin.resources import AdvertisedDevice, AdvertisedId
 
 
-class Observer(Protocol):
-    """Whoever logs, counts and explains the answers. It hears of each once that has left."""
+class _Asked(NamedTuple):
+    """The last GetPreferredAllocation. It spares Allocate a List, which can confuse the kubelet."""
 
-    def decided(self, decision: Decision, seconds: float, list_seconds: float) -> None: ...
-    def allocated(
-        self, container: Container, holds: Grants, decision: Decision | None, seconds: float
-    ) -> None: ...
-    def refused(self, container: Container, why: str) -> None: ...
+    resource: str
+    size: int
+    available: frozenset[str]
+    container: Container
+    decision: Decision | None
+    time: float
 
 
 class Allocator:
@@ -47,7 +49,7 @@ class Allocator:
     ) -> None:
         self._node, self._store, self._identifier = node, store, identifier
         self._sandbox, self._observer, self._timeouts = sandbox, observer, timeouts
-        self._answered: tuple[Decision, float] | None = None
+        self._asked: _Asked | None = None
         # The kubelet may allocate an ID just as we withdraw it, and that pod must not fail.
         self._ever_advertised: dict[str, dict[str, AdvertisedId]] = {}
         node.subscribe(self._remember_ids)
@@ -58,10 +60,10 @@ class Allocator:
         """GetPreferredAllocation: identify the container, read the node's state, place, answer."""
         started, required = time.monotonic(), frozenset(must_include)
         offered = self._checked_choice(resource, available, required, size)
-        if resource in self._node.state.resources.pools:  # any share of a pool is as good
-            return [*required, *sorted(offered - required)][:size]
-
         found = await self._identifier.identify(resource, size, self._node.state.resources, started)
+        if resource in self._node.state.resources.pools:  # any share of a pool is as good
+            self._asked = _Asked(resource, size, offered, found.container, None, time.monotonic())
+            return [*required, *sorted(offered - required)][:size]
         numa_hint = self._learn_from_available(resource, offered, required, found)
 
         state = self._node.state
@@ -79,7 +81,7 @@ class Allocator:
         decision = await self._sandbox.decide(request, state.resources, state.strategies, seconds)
 
         now = time.monotonic()
-        self._answered = decision, now
+        self._asked = _Asked(resource, size, request.available, found.container, decision, now)
         asyncio.get_running_loop().call_soon(
             self._observer.decided, decision, now - started, found.list_seconds
         )
@@ -92,13 +94,12 @@ class Allocator:
         if not ids or len(granted) < len(ids):
             raise Refused("Allocate needs at least one ID, and none twice")
 
-        if decision := self._decision_for(resource, granted):
-            container = decision.request.container
+        if asked := self._asked_before(resource, granted):
+            container, decision = asked.container, asked.decision
         else:
-            found = await self._identifier.identify(
-                resource, len(ids), self._node.state.resources, started
-            )
-            container = found.container
+            resources = self._node.state.resources
+            found = await self._identifier.identify(resource, len(ids), resources, started)
+            container, decision = found.container, None
         state, devices = self._node.state, self._devices(resource, granted)
         if why := _refusal(state, resource, granted, devices):
             loop.call_soon(self._observer.refused, container, why)
@@ -111,7 +112,9 @@ class Allocator:
 
         uid = container.pod_spec.uid if container.pod_spec else None
         extra_nics = frozenset(nic.id for nic in grant.nics) - {each.device.id for each in devices}
-        await self._store.grant(Allocation(resource, granted, container.pod, uid, extra_nics))
+        await self._store.grant(
+            Allocation(resource, granted, container.pod, uid, extra_nics, ours=True)
+        )
         loop.call_soon(
             self._observer.allocated, container, holds, decision, time.monotonic() - started
         )
@@ -175,16 +178,14 @@ class Allocator:
         entries = map(self._ever_advertised[resource].__getitem__, ids)
         return [entry for entry in entries if isinstance(entry, AdvertisedDevice)]
 
-    def _decision_for(self, resource: str, ids: frozenset[str]) -> Decision | None:
-        """The decision that this Allocate follows. The kubelet may skip GetPreferredAllocation."""
-        answered, self._answered = self._answered, None
-        if answered is None:
+    def _asked_before(self, resource: str, ids: frozenset[str]) -> _Asked | None:
+        """The GetPreferredAllocation that this Allocate follows, unless the kubelet skipped it."""
+        asked, self._asked = self._asked, None
+        if asked is None:
             return None
-        decision, when = answered
-        asked = decision.request
-        is_recent = time.monotonic() - when <= self._timeouts.allocate_follows_seconds
+        is_recent = time.monotonic() - asked.time <= self._timeouts.allocate_follows_seconds
         is_same = (asked.resource, asked.size) == (resource, len(ids)) and ids <= asked.available
-        return decision if is_recent and is_same else None
+        return asked if is_recent and is_same else None
 
 
 def _refusal(

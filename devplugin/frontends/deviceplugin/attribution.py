@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from devplugin.model import ContainerSpec, Grants, Listing, PodName, PodSpec
 from devplugin.model.pods import Container, Specs
+from devplugin.node.timeouts import SAME_CONTAINER_SECONDS
 
-# One container's calls come milliseconds apart. After this long, a call is another container's.
-SAME_CONTAINER_SECONDS = 1.0
 _MOST_FETCHES = 8
 
 

@@ -90,7 +90,7 @@ class Endpoint:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     async def _pause(self, seconds: float, socket: Path, kubelet: object, rivals: set[str]) -> None:
-        """Backs off, but not from a new kubelet, nor from a place that a rival has left."""
+        """Backs off, until the kubelet restarts or another instance of ours goes away."""
         folder = self._folder
         await self._changes.until(
             lambda: folder.kubelet() != kubelet or rivals - folder.rivals(socket), seconds

@@ -12,9 +12,10 @@ from devplugin.kube import Pods
 from devplugin.kube.podresources import Unavailable
 from devplugin.model import Container, Grants, Listing, PodName
 from devplugin.node.store import AllocationStore
-from devplugin.node.timeouts import Breaker, NodeTimeouts
+from devplugin.node.timeouts import NodeTimeouts
 from devplugin.placement import Cause, Fallback
 from devplugin.resources import Mode, Resources
+from devplugin.system.jobs import Breaker
 
 log = logging.getLogger(__name__)
 

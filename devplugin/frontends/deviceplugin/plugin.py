@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from devplugin.frontends.deviceplugin.allocator import Allocator, Observer
+from devplugin.frontends import Observer
+from devplugin.frontends.deviceplugin.allocator import Allocator
 from devplugin.frontends.deviceplugin.endpoint import Endpoint
 from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.frontends.deviceplugin.identify import Identifier

@@ -24,7 +24,10 @@ _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 
 class Refused(Exception):
-    """A malformed call. The caller gets INVALID_ARGUMENT and this message."""
+    """A call that is malformed, or whose grant would do harm. It fails the pod.
+
+    The kubelet gets INVALID_ARGUMENT and this message.
+    """
 
 
 class Backend(Protocol):

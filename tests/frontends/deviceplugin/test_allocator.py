@@ -27,7 +27,8 @@ MEMORY = "gpus: {{memory: {{devices: '*', unitMiB: {}}}}}"
 async def allocating(folder, follows_seconds=60, **container):
     timeouts, observer = NodeTimeouts(allocate_follows_seconds=follows_seconds), Mock()
     found = Identified(Container(wants={GPU: 2}, **container), ())
-    identifier = Mock(identify=AsyncMock(return_value=found), record=lambda r, ids: {r: ids})
+    observer.identify = AsyncMock(return_value=found)
+    identifier = Mock(identify=observer.identify, record=lambda r, ids: {r: ids})
     async with AllocationStore(folder, Mock(), None, timeouts) as store:
         config, no_faults = LoadedConfig.parse("version: 1", ""), Mock(faults=lambda: None)
         node = Node(config, store, no_faults, timeouts, False, None)
@@ -108,3 +109,14 @@ async def test_a_pools_share_is_refused_once_it_would_bring_no_nic(tmp_path):
             await allocator.allocate(NIC, ["0"])
         await eventually(lambda: observer.refused.called)
         assert not observer.decided.called
+
+
+@in_loop
+async def test_a_pools_allocate_does_not_identify_its_container_again(tmp_path):
+    """That takes a List, and one during an Allocate makes the kubelet forget its reservation."""
+    async with allocating(tmp_path) as (allocator, node, observer):
+        node.configure(LoadedConfig.parse("nics: {pools: {mode: pool, shares: 2}}", ""))
+        ids = await allocator.prefer(NIC, ["1", "0"], [], 1)
+        observer.identify.reset_mock()
+        await allocator.allocate(NIC, ids)
+        assert not observer.identify.called
