@@ -127,6 +127,12 @@ class Allocations:
 
     def after_grant(self, granted: Allocation) -> Self:
         """With a new allocation, which takes its IDs from whoever had them."""
+        # A container that reuses part of an init container's grant is in the same pod. If we are
+        # not sure which that is, one record for both lets the list tell us.
+        for earlier in self._never_listed(granted.resource, granted.ids):
+            if earlier.uid is None and granted.ids < earlier.ids:
+                companions = granted.companions | earlier.companions
+                granted = structs.replace(granted, ids=earlier.ids, companions=companions)
         records = _less(self.records, granted.resource, granted.ids) | {granted}
         # The new holder may be the namesake of a dead pod that is still listed.
         stale = {
@@ -240,14 +246,19 @@ class Allocations:
             if not ids or evidence.finished(pod):
                 continue
             # We may have granted them to a pod that we could not name, or took for another.
-            grants = [
-                record
-                for record in self.records
-                if record.resource == resource and not record.listed and record.ids & ids
-            ]
+            grants = self._never_listed(resource, ids)
+            ids = ids.union(*(record.ids for record in grants))
             companions = _NONE.union(*(record.companions for record in grants))
             ours = any(record.ours for record in grants)
             yield _confirmed(Allocation(resource, ids, pod, None, companions, ours), evidence)
+
+    def _never_listed(self, resource: str, ids: Set[str]) -> list[Allocation]:
+        """The records with any of these IDs whose holder no list has confirmed."""
+        return [
+            record
+            for record in self.records
+            if record.resource == resource and record.ids & ids and not record.listed
+        ]
 
 
 def _has_ended(record: Allocation, evidence: Evidence, is_shown: bool) -> bool:

@@ -227,6 +227,22 @@ def test_a_record_that_the_list_names_is_still_ours_or_not(ours):
     assert [each.ours for each in hear(unnamed, SHOWN).records] == [ours]
 
 
+@pytest.mark.parametrize("app_taken_for", [None, JOB.name, OTHER.name])
+def test_the_list_reveals_whose_init_container_it_was_by_the_part_that_is_reused(app_taken_for):
+    init = Allocations().after_grant(Allocation(GPU, FIRST | SECOND, None, None, GRANT.companions))
+    both = init.after_grant(Allocation(GPU, FIRST, app_taken_for))
+    [record] = hear(both, SHOWN, times=(0, 100)).records
+    assert (record.pod, record.ids) == (JOB.name, FIRST | SECOND)
+    assert record.companions == GRANT.companions
+
+
+@pytest.mark.parametrize(("uid", "ids"), [(JOB.uid, FIRST | SECOND), (None, FIRST)])
+def test_any_other_grant_takes_over_its_own_ids_and_nothing_else(uid, ids):
+    earlier = Allocations().after_grant(Allocation(GPU, ids, JOB.name, uid, GRANT.companions))
+    later = Allocation(GPU, FIRST, OTHER.name)
+    assert later in earlier.after_grant(later).records
+
+
 HGX = MACHINES["hgx-h100"]()
 A_GPU, A_NIC = HGX.gpus[1], HGX.nics[1]
 

@@ -31,7 +31,7 @@ from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
 from tests.support.plugin import GPU
 
-SEEDS = range(int(os.environ.get("STORE_WALKS", 16)))
+SEEDS = range(int(os.environ.get("STORE_WALKS", 48)))
 STEPS = 80
 MACHINE = by_name(MACHINES["gb200"]())
 # Any two lists are far enough apart to end a record. No time limit runs out by itself.
@@ -100,30 +100,34 @@ class KubeletModel:
 class ApiModel:
     """One instance's view of the API server, in the place of `Pods`. Its watch lags until told."""
 
-    def __init__(self, truth):
-        self.truth, self.specs, self.tried = truth, dict(truth), asyncio.Event()
+    def __init__(self, truth, away=False):
+        self.truth, self.specs, self.away = truth, {}, away
+        self.tried = asyncio.Event()
         self.tried.set()
+        self.catch_up()
 
     @property
     def current(self):
-        return self.tried.is_set()
+        return self.tried.is_set() and not self.away
 
     def catch_up(self):
-        self.specs.clear()
-        self.specs.update(self.truth)
+        if not self.away:
+            self.specs.clear()
+            self.specs.update(self.truth)
 
     async def fetch(self, names, seconds):
-        self.specs.update({name: self.truth[name] for name in names if name in self.truth})
+        if not self.away:
+            self.specs.update({name: self.truth[name] for name in names if name in self.truth})
         return True
 
     async def gone(self, pods, seconds):
         known = {spec.uid for spec in (*self.specs.values(), *self.truth.values())}
-        return frozenset(pods.keys() - known)
+        return frozenset() if self.away else frozenset(pods.keys() - known)
 
 
 class Instance:
     def __init__(self, walk):
-        self.api = ApiModel(walk.specs) if walk.has_api else None
+        self.api = ApiModel(walk.specs, walk.api_away) if walk.has_api else None
         self.store = AllocationStore(walk.state_dir, walk.kubelet, self.api, TIMEOUTS)
         no_faults = Mock(boot_id="", faults=lambda: None)
         self.node = Node(walk.config, self.store, no_faults, TIMEOUTS, False, None)
@@ -154,7 +158,7 @@ class Walk:
         self.rng, self.state_dir, self.has_api = random.Random(seed), state_dir, seed % 3 > 0
         self.kubelet, self.specs, self.config = KubeletModel(), {}, self.rng.choice(CONFIGS)
         self.instances, self.ended, self.slow_lists = [], [], []
-        self.uids = itertools.count()
+        self.uids, self.api_away = itertools.count(), False
 
     async def run(self):
         foreign = self.new_pod([ContainerSpec(name="main", wants={GPU: 1})])
@@ -190,13 +194,15 @@ class Walk:
         rng, kubelet, instance = self.rng, self.kubelet, self.instances[-1]
         if not kubelet.devices or rng.random() < 0.8:  # or else it has an outdated device list
             kubelet.devices = instance.offered
-        if not kubelet.devices or kubelet.answers == "emptily":
+        if not kubelet.devices or kubelet.answers == "emptily" or self.api_away:
             return
         chosen = rng.sample(sorted(kubelet.devices), rng.randint(1, len(kubelet.devices)))
         containers = [ContainerSpec(name="main", wants=dict.fromkeys(chosen, 1))]
         # With neither source, nothing can tell whose an init container's devices are.
         if rng.random() < 0.3 and (kubelet.answers == "truly" or self.has_api):
             containers.insert(0, ContainerSpec(name="init", role=Role.INIT, wants={chosen[0]: 2}))
+            if self.has_api and rng.random() < 0.5:  # no list will ever show a trace of them
+                containers[1] = replace(containers[1], wants=dict.fromkeys(chosen[1:], 1))
         pod = self.new_pod(containers)
         if instance.api and (kubelet.answers == "never" or rng.random() < 0.7):
             instance.api.catch_up()
@@ -270,7 +276,20 @@ class Walk:
         if self.kubelet.answers == "truly":
             self.kubelet.answers = "never"
 
+    async def do_lose_the_api_server(self):
+        self.set_api_away(self.has_api)
+        if self.has_api and self.kubelet.answers == "emptily":
+            self.kubelet.settled = True  # it hears of no pods, however long it waits
+
+    def set_api_away(self, away):
+        was_away, self.api_away = self.api_away, away
+        for api in (instance.api for instance in self.instances if instance.api):
+            api.away = away
+            if was_away:
+                api.catch_up()
+
     async def do_recover(self):
+        self.set_api_away(False)
         self.kubelet.settled = self.kubelet.answers != "emptily"
         self.kubelet.answers = "truly"
 
@@ -305,6 +324,7 @@ class Walk:
         while self.slow_lists:
             await self.do_deliver_a_slow_list()
         self.kubelet.settled, self.kubelet.answers = True, "truly"
+        self.set_api_away(False)
         for name in list(self.kubelet.pods):
             self.remove(name)
         for instance in self.instances * 4:
