@@ -99,6 +99,20 @@ async def test_a_listed_pod_holds_its_ids_though_its_spec_asks_for_none(tmp_path
 
 
 @in_loop
+async def test_a_slow_list_that_a_later_one_has_overtaken_is_dropped(tmp_path):
+    kubelet = kubelet_with(HOLDS)
+    async with store_on(tmp_path, kubelet) as store:
+        delivery = kubelet.delivery = asyncio.Event()
+        slow = asyncio.create_task(store.reconcile())
+        await eventually(lambda: kubelet.delivery is None)
+        kubelet.pods.clear()
+        await store.reconcile()
+        delivery.set()
+        await slow
+        assert not store.allocations.records
+
+
+@in_loop
 async def test_a_record_with_no_uid_is_not_taken_for_a_deleted_pods(tmp_path):
     async with store_on(tmp_path, kubelet_with(), ApiModel({})) as store:
         await store.grant(Allocation(GPU, FIRST, RUNS.name))
