@@ -101,7 +101,7 @@ class Publisher:
             pause = self._timeouts.tick_seconds
             try:
                 if is_newest():
-                    pause = await self._step()
+                    pause = await self._step(is_newest)
             except Unseen as cure:
                 self.warning = self._worded(str(cure)) if str(cure) else None
             except NoNode as error:
@@ -112,7 +112,7 @@ class Publisher:
                 pause = self._backoff(self._failures)
             await asyncio.sleep(pause)
 
-    async def _step(self) -> float:
+    async def _step(self, is_newest: Callable[[], bool]) -> float:
         """Makes at most one write, and returns how long to pause."""
         await self._idle_gate.wait(self._timeouts.quiet_seconds)
         calls = self._idle_gate.calls
@@ -128,6 +128,8 @@ class Publisher:
         if undone and time.monotonic() - when < self._backoff(self._repairs):
             # News would go out at once, but a tug of war with another writer slows down.
             return self._timeouts.tick_seconds
+        if not is_newest():  # a newer instance began while we waited, and may have written this
+            return 0
         try:
             await write.send(self._api)
         except ApiError as error:

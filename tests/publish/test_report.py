@@ -2,15 +2,18 @@ import asyncio
 import json
 from dataclasses import replace
 from http import HTTPStatus
+from unittest.mock import AsyncMock, Mock
 
 from devplugin.daemon import main
 from devplugin.daemon.metrics import Metrics
 from devplugin.kube.objects import NODES
 from devplugin.model import Machine, Nic, PodName
+from devplugin.node.idle_gate import IdleGate
 from devplugin.publish import report
+from devplugin.publish.publisher import Plan, Publisher
 from devplugin.publish.publishing import PublishOptions
 from devplugin.publish.report.format import MAX_DEVICES
-from tests.support.plugin import GPU, NIC, eventually, in_loop
+from tests.support.plugin import GPU, NIC, eventually, in_loop, running
 from tests.support.publishing import (
     HURRIED,
     cluster,
@@ -114,6 +117,16 @@ async def test_the_younger_of_two_instances_publishes_until_it_goes():
             await rounds(30)
             assert len(n.api.writes) == 2
         await eventually(lambda: policy(n) == "none")
+
+
+@in_loop
+async def test_an_instance_that_is_overtaken_while_it_plans_does_not_write():
+    answers, write = [True], AsyncMock()
+    part = Mock(kind="report", plan=AsyncMock(return_value=Plan(write)))
+    is_newest = Mock(side_effect=lambda: bool(answers and answers.pop()))
+    async with running(Publisher(part, None, IdleGate(), Mock(), HURRIED).run(is_newest)):
+        await eventually(lambda: is_newest.call_count > 2)
+    assert (part.plan.call_count, write.send.call_count) == (1, 0)
 
 
 @in_loop
