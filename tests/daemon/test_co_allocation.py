@@ -7,7 +7,7 @@ import pytest
 
 from devplugin.model import PodName, Role
 from devplugin.tools.simulator import Rejected
-from tests.support.daemon import bench, ids, node
+from tests.support.daemon import any_node, bench, ids, node
 from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 
 either_order = pytest.mark.parametrize("order", [(GPU, NIC), (NIC, GPU)], ids=["gpu", "nic"])
@@ -208,3 +208,13 @@ async def test_a_plan_made_on_a_wrong_guess_is_not_called_optimal():
         await n.admit(1, 4, (GPU, NIC))  # guessed to be like the last
         decisions = json.loads(await n.command("status", "-o", "json"))["decisions"]
         assert [each["optimal"] for each in decisions] == [False, True]
+
+
+@in_loop
+async def test_without_a_spec_gpu_memory_is_not_taken_for_a_count_of_gpus(caplog):
+    config = {"gpus": {"memory": {"devices": "*", "unitMiB": 8192}}}
+    async with any_node(config, api=False) as n:
+        await n.allocate({"devplugin/gpu-memory": 9})
+        [decision] = json.loads(await n.command("status", "-o", "json"))["decisions"]
+        assert NIC not in json.dumps(decision)
+        assert "no_pod_spec: no API server" in caplog.text

@@ -1,6 +1,6 @@
 import asyncio
 
-from devplugin.system.jobs import Supervisor
+from devplugin.system.jobs import Breaker, Supervisor
 from tests.support.plugin import eventually, in_loop
 
 
@@ -45,3 +45,13 @@ async def test_a_job_that_fails_as_it_is_stopped_is_not_restarted():
         jobs.start("a job", messy)
         await eventually(lambda: starts)
     assert starts == [1]
+
+
+@in_loop
+async def test_a_breaker_that_is_reset_stops_checking():
+    breaker, others = Breaker("a source", 1), asyncio.all_tasks()
+    breaker.trip(asyncio.Event().wait)
+    [check] = asyncio.all_tasks() - others
+    breaker.reset()
+    await eventually(check.cancelled)
+    assert not breaker.tripped
