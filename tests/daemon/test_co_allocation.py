@@ -61,7 +61,7 @@ async def test_fetches_the_spec_when_the_watch_lags(order, caplog):
 async def test_pairs_without_the_api_server_or_pod_resources(order, api, listing):
     async with node(api=api) as n:
         await fragment(n)
-        await n.admit(1, 1, order)
+        assert n.quality(await n.admit(1, 1, order)).gpudirect_pairs == 1
         n.kubelet.list_gone = not listing
         for size in 1, 4:
             assert n.quality(await n.admit(size, size, order)).gpudirect_pairs == size

@@ -1,9 +1,12 @@
 import random
 
+import pytest
+
 from devplugin.model.quality import Quality
 from devplugin.strategy.binders import SpreadBinder
 from devplugin.strategy.pipeline import bind
 from devplugin.topology.builtin import MACHINES
+from tests.strategy.test_objective import machine
 from tests.support.machines import by_name, granted, random_machine, request
 
 DGX_1 = by_name(MACHINES["dgx-1"]())
@@ -25,6 +28,19 @@ def test_keeps_away_from_other_pods():
     }
 
 
+@pytest.mark.parametrize(
+    ("host", "winner"),
+    [
+        pytest.param(machine("0000 0000 0010"), "AC", id="a switch each"),
+        pytest.param(machine("0000", "0010 0000"), "Ab", id="a NIC on the switch"),
+        pytest.param(machine("0000", "1000 0100"), "Ab", id="a NIC on the NUMA node"),
+    ],
+)
+def test_a_criterion_decides_against_the_pci_order(host, winner):
+    asked = request(host, sum(map(str.isupper, winner)), sum(map(str.islower, winner)))
+    assert granted(bind(asked, SpreadBinder())) == set(winner)
+
+
 def test_claims_no_proof_where_distances_are_no_tree():
-    machine = random_machine(random.Random(1), 4, 4, tree=False)
-    assert not bind(request(machine, 2, 2), SpreadBinder()).optimal
+    tangled = random_machine(random.Random(1), 4, 4, tree=False)
+    assert not bind(request(tangled, 2, 2), SpreadBinder()).optimal
