@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from devplugin.kube import podresources_pb2 as pb
 from devplugin.model import Grants, Listing, PodName
 from devplugin.model.numa import Block, Inventory, Pinned, Unit
+from devplugin.model.pods import merged
 from devplugin.system.sockets import dial
 
 _MAX_ANSWER_BYTES = 64 << 20
@@ -130,12 +131,7 @@ def _decode_pod(encoded: bytes) -> _Pod:
 
 def _merge(one: Mapping[str, Grants], other: Mapping[str, Grants]) -> Mapping[str, Grants]:
     """Joins a pod and its successor of the same name, which may both be listed."""
-    merged = {name: dict(grants) for name, grants in one.items()}
-    for name, grants in other.items():
-        held = merged.setdefault(name, {})
-        for resource, ids in grants.items():
-            held[resource] = held.get(resource, frozenset()) | ids
-    return merged
+    return {name: merged([one.get(name, {}), other.get(name, {})]) for name in (*one, *other)}
 
 
 def _decode_inventory(allocatable: bytes, listing: bytes) -> Inventory:

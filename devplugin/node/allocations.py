@@ -15,18 +15,17 @@ Nothing here does I/O. `node.store` gathers the evidence, and keeps the records 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 from msgspec import Struct, structs
 
 from devplugin.model import Listing, Machine, PodName, Role, Specs
 from devplugin.model.ids import candidate_of
-from devplugin.model.pods import peak
+from devplugin.model.pods import merged, peak
 from devplugin.resources import AdvertisedResource, Pool
 
 _NONE: frozenset[str] = frozenset()
-_Shown = Mapping[tuple[PodName | None, str], frozenset[str]]
-"""The IDs that a PodResources list shows, by pod and resource."""
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True):
@@ -77,16 +76,25 @@ class Evidence:
         spec = self.specs.get(pod) if pod else None
         return spec is not None and spec.finished and not self.api_away
 
+    @cached_property
+    def shown(self) -> Mapping[tuple[PodName | None, str], frozenset[str]]:
+        """The IDs that the list shows, by pod and resource."""
+        return {
+            (pod, resource): ids
+            for pod, containers in (self.listing or {}).items()
+            for resource, ids in merged(containers.values()).items()
+        }
+
+    @cached_property
     def may_lack_pods(self) -> bool:
         """Whether the list looks like that of a kubelet that has yet to hear of its pods.
 
         One that starts while the API server is away lists only static pods for as long as it lasts.
         """
-        listing = self.listing or {}
         running = {pod for pod, spec in self.specs.items() if spec.wants_devices and spec.running}
-        if running and running.isdisjoint(listing):
+        if running and running.isdisjoint(self.listing or ()):
             return True
-        return self.api_away and not _by_pod_and_resource(listing)
+        return self.api_away and not self.shown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +187,7 @@ class Allocations:
 
     def after_evidence(self, evidence: Evidence, absence_seconds: float) -> Self:
         """Ends the records that the evidence ends, and adds what only the kubelet's list has."""
-        shown = _by_pod_and_resource(evidence.listing or {})
+        shown = evidence.shown
         records = set(self.records - evidence.earlier)
         unlisted_since: dict[Allocation, float] = {}
         for record in self.records & evidence.earlier:
@@ -201,7 +209,7 @@ class Allocations:
             for pod, resource, each in self.stale
             if each in shown.get((pod, resource), ())
         )
-        for found in list(self._only_listed(shown, records, stale, evidence)):
+        for found in list(self._only_listed(records, stale, evidence)):
             unnamed = {record for record in records if record.pod is None}
             records = (records - unnamed) | _less(unnamed, found.resource, found.ids) | {found}
         return replace(self, records=frozenset(records), unlisted_since=unlisted_since, stale=stale)
@@ -213,7 +221,7 @@ class Allocations:
             return since
         if not self._is_omitted(record, evidence.listing, evidence.specs):
             return None
-        if not evidence.kubelet_settled or evidence.may_lack_pods():
+        if not evidence.kubelet_settled or evidence.may_lack_pods:
             return math.inf
         return evidence.time if since is None else min(since, evidence.time)
 
@@ -233,14 +241,13 @@ class Allocations:
 
     def _only_listed(
         self,
-        shown: _Shown,
         records: Set[Allocation],
         stale: Set[tuple[PodName, str, str]],
         evidence: Evidence,
     ) -> Iterator[Allocation]:
         """Records for the listed IDs that have none under that pod's name."""
         later = self.records - evidence.earlier
-        for (pod, resource), ids in shown.items():
+        for (pod, resource), ids in evidence.shown.items():
             ids -= _ids((r for r in records if r.pod == pod or r in later), resource)
             ids = frozenset(each for each in ids if (pod, resource, each) not in stale)
             if not ids or evidence.finished(pod):
@@ -287,15 +294,6 @@ def _is_known_to_run(record: Allocation, listing: Listing | None, specs: Specs) 
         return True
     # Our watch may lag behind a deletion, and a pod that was rejected half way looks Pending.
     return spec.name in listing and (spec.running or any(listing[spec.name].values()))
-
-
-def _by_pod_and_resource(listing: Listing) -> _Shown:
-    shown: dict[tuple[PodName | None, str], frozenset[str]] = {}
-    for pod, containers in listing.items():
-        for grants in containers.values():
-            for resource, ids in grants.items():
-                shown[pod, resource] = shown.get((pod, resource), _NONE) | ids
-    return shown
 
 
 def _ids(records: Iterable[Allocation], resource: str) -> frozenset[str]:

@@ -118,10 +118,10 @@ class AllocationStore:
 
     async def keep_reconciled(self, idle_gate: IdleGate) -> None:
         """Reconciles when the watch shows a pod ending, and by the clock: no call tells of that."""
-        timeouts, live, last = self._timeouts, self._live_pods(), time.monotonic()
+        timeouts, live, last = self._timeouts, self.live_pods(), time.monotonic()
         while True:
             await asyncio.sleep(min(timeouts.tick_seconds, timeouts.first_list_seconds))
-            before, live = live, self._live_pods()
+            before, live = live, self.live_pods()
             is_due = time.monotonic() - last >= timeouts.poll_seconds
             if is_due or before - live or not self.reconciled:
                 # A List during an Allocate makes the kubelet forget that reservation.
@@ -141,7 +141,8 @@ class AllocationStore:
     def warnings(self) -> Iterable[str]:
         return [trouble] if (trouble := self._file.trouble) else []
 
-    def _live_pods(self) -> set[str]:
+    def live_pods(self) -> set[str]:
+        """The UIDs of the pods that request devices and have not finished."""
         return {s.uid for s in self.specs.values() if s.wants_devices and not s.finished}
 
     async def _reconcile(self, seconds: float, ask_api: bool) -> Listing:
@@ -169,7 +170,7 @@ class AllocationStore:
             raise
         if asked >= self._listed_at:  # or a quicker answer has overtaken this one
             self._listed_at, heard = asked, evidence(listing)
-            reconciled = self.reconciled or settled or not heard.may_lack_pods()
+            reconciled = self.reconciled or settled or not heard.may_lack_pods
             self._apply(heard, reconciled, self.reconcilable)
         return listing
 

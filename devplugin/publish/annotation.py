@@ -1,6 +1,5 @@
 """Publishes the report that the extender and `devplugin nodes` read."""
 
-from devplugin import kube
 from devplugin.kube import objects
 from devplugin.kube.objects import NODES, Write
 from devplugin.model import InputError, TopologyManager
@@ -21,11 +20,10 @@ class ReportPart:
         mirror: objects.Mirrored[objects.NodeObject],
         node: Node,
         store: AllocationStore,
-        pods: kube.Pods,
         managers: ManagerSource,
     ) -> None:
         self._mirror, self._node, self._managers = mirror, node, managers
-        self._store, self._pods = store, pods
+        self._store = store
         self._made: tuple[object, str | None, str | None] = None, None, None
 
     async def plan(self) -> Plan:
@@ -45,10 +43,9 @@ class ReportPart:
         """The report, or why there is none."""
         state = self._node.state
         inputs = state.resources, state.config, state.strategies, manager, state.allocations.records
-        uids = {s.uid for s in self._pods.specs.values() if s.wants_devices and not s.finished}
-        if (key := (inputs, uids)) != self._made[0]:
+        if (key := (inputs, self._store.live_pods())) != self._made[0]:
             try:
-                self._made = key, report.write(*inputs, self._pods.specs), None
+                self._made = key, report.write(*inputs, self._store.specs), None
             except InputError as error:
                 self._made = key, None, f"none is published, as {error}"
         return self._made[1:]

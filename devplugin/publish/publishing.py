@@ -65,7 +65,7 @@ class Publishing:
         )
         parts: list[Part] = []
         if wanted.report:
-            parts.append(ReportPart(node_object, node, store, pods, managers))
+            parts.append(ReportPart(node_object, node, store, managers))
         if wanted.labels:
             parts.append(LabelsPart(node_object, node))
         if wanted.topology:

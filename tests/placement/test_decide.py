@@ -27,14 +27,11 @@ def call(config, *containers, strategy=None, ask=GPU, held=None, **asked):
     admitted = Container.of(spec, spec.containers[len(held)], held)
     asked = {"available": free[ask], "size": admitted.wants[ask], "free": free} | asked
     request = ContainerRequest(resource=ask, container=admitted, **asked)
-    return request, resources, dict(Strategies(config))
+    return request, resources, Strategies(config)
 
 
 def decision(config="version: 1", gpus=2, nics=2, strategy=None, **asked):
-    request, resources, _ = call(
-        config, container(gpus=gpus, nics=nics), strategy=strategy, **asked
-    )
-    return decide(request, resources, Strategies(loads(config, "config")))
+    return decide(*call(config, container(gpus=gpus, nics=nics), strategy=strategy, **asked))
 
 
 def causes(made):
@@ -138,8 +135,7 @@ class Moody:
 def with_binder(binder, *containers, config="strategy: spread", **asked):
     request, resources, strategies = call(config, *containers, **asked)
     stage = NamedStage(name="moody", stage=binder, third_party=True)
-    strategies["spread"] = replace(strategies["spread"], binder=stage)
-    return request, resources, strategies
+    return request, resources, {**strategies, "spread": replace(strategies["spread"], binder=stage)}
 
 
 TWO = container("a", gpus=1, nics=1), container("b", gpus=2, nics=2)
