@@ -26,6 +26,7 @@ from devplugin.model import InputError, Snapshot
 from devplugin.node.config_origin import config_origin
 from devplugin.node.config_source import ConfigSource, LoadedConfig
 from devplugin.node.idle_gate import IdleGate
+from devplugin.node.mps import watch_mps
 from devplugin.node.nvml_release import NvmlRelease
 from devplugin.node.sandbox import Sandbox
 from devplugin.node.state import Node
@@ -177,6 +178,7 @@ async def _start(
 
     jobs.start("the device plugin", front_end.run)
     jobs.start("the health check", node.run)
+    jobs.start("the watch of MPS", partial(watch_mps, node, timeouts))
     jobs.start("the reconciling of allocations", partial(store.keep_reconciled, idle_gate))
     jobs.start("the saving of allocations", store.keep_saved)
     jobs.start("the saving of decisions", history.run)

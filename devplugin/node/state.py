@@ -1,12 +1,10 @@
 """The node's state as one immutable value, and the one place where each new one is made."""
 
 import asyncio
-import os
 import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from devplugin.config import Config
 from devplugin.edits.gpus import cdi_name, extra_cdi_names
@@ -23,7 +21,6 @@ from devplugin.node.timeouts import NodeTimeouts
 from devplugin.placement import warm_up
 from devplugin.resources import Resources, build_resources
 from devplugin.strategy.registry import Strategies
-from devplugin.system.sockets import is_dead
 from devplugin.topology.nccl import NcclTree
 from devplugin.topology.overlay import overlay
 
@@ -110,7 +107,7 @@ class Node:
         self._fingerprints: Mapping[str, str] = {}
         self._health: Mapping[str, Condition] = {}
         self._cdi_conditions: Mapping[str, Condition] = {}
-        self._mps_conditions: Mapping[str, Condition] = {}
+        self._mps_down: frozenset[str] = frozenset()
         self._kubelet_warnings: tuple[str, ...] = ()
         self._built_from: object = None
         self.state = self._state_with(self._healthy, frozenset())
@@ -135,6 +132,10 @@ class Node:
     def observe_cdi_names(self, names: frozenset[str] | None) -> None:
         self._cdi_names = names
         self._rebuild()
+
+    def observe_mps_down(self, resources: frozenset[str]) -> None:
+        self._mps_down = resources
+        self._publish()
 
     def observe_annotations(self, annotations: Mapping[str, str]) -> None:
         """Takes in the Node's annotations, among which are cordons."""
@@ -174,7 +175,6 @@ class Node:
         self._health = self._tracker.assess(
             snapshot, self._config.config.health, held if store.reconciled else None, time.time()
         )
-        self._mps_conditions = self._without_mps_daemon()
         self._state_store.keep(
             self._tracker.saved, None if snapshot.described else snapshot.machine
         )
@@ -189,7 +189,7 @@ class Node:
         conditions = {  # of a device's conditions, the last one here counts
             **self._cdi_conditions,
             **self._health,
-            **self._mps_conditions,
+            **self._without_mps_daemon(),
             **self._held_elsewhere(),
             **faults,
         }
@@ -270,7 +270,7 @@ class Node:
         return {
             gpu.id: self._condition(gpu.id, False, "mps_down", _MPS_DOWN.format(name, root))
             for name, advertised in self._healthy.placeable.items()
-            if advertised.mps and is_checked and not _mps_daemon_serves(Path(root, name))
+            if advertised.mps and is_checked and name in self._mps_down
             for gpu in advertised.members
         }
 
@@ -278,11 +278,3 @@ class Node:
         before = self.state.resources.conditions.get(device)
         since = before.since if before and before.reason == reason else time.time()
         return Condition(healthy=healthy, reason=reason, detail=detail, since=since)
-
-
-def _mps_daemon_serves(folder: Path) -> bool:
-    """Whether NVIDIA's daemon listens in a resource's folder, and has set the clients' limits.
-
-    Its socket is for packets, so the kernel turns our stream away and the daemon logs nothing.
-    """
-    return os.access(folder / ".started", os.F_OK) and not is_dead(folder / "pipe/control")

@@ -28,7 +28,7 @@ class NodeTimeouts:
     first_list_seconds: float = 0.3
     """At the start. A kubelet that has restarted fails pods if we register a second late."""
     slow_list_seconds: float = 20
-    """For a list that no call is waiting on."""
+    """For a list, or a look at the MPS folder, that no call is waiting on."""
     poll_seconds: float = 5
     """Between two such lists."""
     quiet_seconds: float = 0.05

@@ -1,10 +1,13 @@
 """GPU pools and MPS, from the kubelet's side."""
 
+import os
 import socket
+import threading
 
 import pytest
 
 from devplugin.edits import Mount
+from devplugin.node.timeouts import NodeTimeouts
 from devplugin.tools.simulator import PluginFault
 from tests.support.daemon import any_node, bench
 from tests.support.plugin import GPU, NIC, eventually, in_loop
@@ -120,6 +123,25 @@ async def test_mps_replicas_are_healthy_only_while_the_daemon_serves():
                 await eventually(lambda: not listed(n, SHARED))
                 n.configure(mps(n.root, ignore="mps_down"))
                 await eventually(lambda: len(listed(n, SHARED)) == 8)
+
+
+@in_loop
+async def test_an_mps_folder_that_hangs_takes_out_the_replicas_and_stalls_no_call(monkeypatch):
+    disk, access = threading.Event(), os.access
+
+    def hanging(path, mode):
+        if str(path).endswith(".started"):
+            assert threading.current_thread() is not threading.main_thread()
+            disk.wait()
+        return access(path, mode)
+
+    monkeypatch.setattr(os, "access", hanging)
+    async with bench("gb200") as n:
+        n.configure(mps(n.root))
+        async with n.serving(timeouts=NodeTimeouts(slow_list_seconds=0.2)):
+            await eventually(lambda: listed(n, SHARED, healthy=False))
+            assert (await n.allocate({NIC: 1})).env["DEVPLUGIN_RDMA_DEVICES"]
+    disk.set()
 
 
 @in_loop
