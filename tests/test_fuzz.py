@@ -58,6 +58,7 @@ from devplugin.tools.probe import link, ports, results
 from devplugin.topology import nccl, topo_json
 from devplugin.topology.overlay import overlay
 from tests.support.node import StandInNode, vpd, write
+from tests.topology.test_hwloc import LSTOPO
 from tests.topology.test_nccl import DUMP
 from tests.topology.test_smi import PASTE
 
@@ -431,6 +432,7 @@ READERS = {
     ),
     "nvidia-smi table": Row(machine, [PASTE], cases=20),
     "NCCL XML": Row(machine, [DUMP], cases=20),
+    "hwloc XML": Row(machine, [LSTOPO], cases=20),
     "NCCL overlay": Row(nccl_overlay, [DUMP], cases=20),
     "faults.json": Row(faults, [*files("released/**/faults.json"), FAULTS], (), file="faults.json"),
     "grants.json": state(allocations, "grants.json"),

@@ -80,7 +80,12 @@ nccl_topology = flag(
     help="A cloud provider's NCCL topology XML, to lay over the devices.",
 )
 hardware = _together(
-    flag("--topology", metavar="FILE|NAME", help="A described machine, in place of this one."),
+    flag(
+        "--topology",
+        metavar="FILE|NAME",
+        help="A machine in place of this one: a built-in name, the output of `nvidia-smi topo -m`, "
+        "`lstopo --of xml` or `devplugin topo -o json`, or NCCL's XML.",
+    ),
     flag("--sysfs-root", type=PATH, default="/sys", help="Where the host's /sys is."),
     flag("--dev-root", type=PATH, default="/dev", help="Where the host's /dev is."),
     flag("--driver-root", type=PATH, default="/", help="Where NVIDIA's driver is installed."),

@@ -1,13 +1,25 @@
 """Described machines: the built-in ones, and the files that describe one."""
 
-from devplugin.model import Snapshot
-from devplugin.topology import nccl, smi, topo_json
+from devplugin.model import InputError, Machine, Snapshot
+from devplugin.topology import elements, hwloc, nccl, smi, topo_json
+
+_XML_READERS = {"system": nccl.read, "topology": hwloc.read}
 
 
 def parse(text: str, source: str) -> Snapshot:
     """The machine that `text` describes, in any format. `source` names it in messages."""
     if topo_json.recognises(text):
         return topo_json.parse(text, source)
-    if nccl.recognises(text):
-        return nccl.parse(text, source)
-    return smi.parse(text, source)
+    try:
+        machine, warnings = _read_xml(text) if elements.recognises(text) else smi.read(text)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    named = tuple(f"{source}: {warning}" for warning in warnings)
+    return Snapshot(machine=machine, described=True, warnings=named)
+
+
+def _read_xml(text: str) -> tuple[Machine, list[str]]:
+    root = elements.read_xml(text)
+    if root.tag not in _XML_READERS:
+        raise root.error("NCCL's topology starts with <system> and hwloc's with <topology>")
+    return _XML_READERS[root.tag](root)

@@ -1,90 +1,24 @@
 """Reads NCCL's topology XML: a cloud provider's hints, or NCCL's own dump.
 
-It goes in three steps: from text to `Element`s, from those to the `NcclTree` that says where each
-PCI function is, and from that to a machine. `overlay` needs only the first two.
+It goes in two steps: from `Element`s to the `NcclTree` that says where each PCI function is, and
+from that to a machine. `overlay` needs only the first.
 """
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from xml.parsers import expat
+from dataclasses import dataclass
 
-from devplugin.model import Device, Distance, Gpu, InputError, Machine, Nic, Port, Snapshot
+from devplugin.model import Device, Distance, Gpu, InputError, Machine, Nic, Port
 from devplugin.model.devices import pci_address
 from devplugin.model.machine import MAX_NVLINKS, check_count, check_name
-
-MAX_DEPTH = 32
-MAX_ELEMENTS = 20_000
+from devplugin.topology.elements import Element, check_devices, read_xml
 
 # The leading digits of PCI classes. NCCL made up the last, for a CPU that has NVLink.
 _NETWORK, _INFINIBAND, _DISPLAY, _BRIDGE, _CPU = "02", "0207", "03", "0604", "068001"
 _SWITCHES = "switches"
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Element:
-    """An XML element with its line number. Tags and attribute names are in lower case."""
-
-    tag: str
-    attributes: dict[str, str]
-    line: int
-    children: list[Element] = field(default_factory=list)
-
-    def all(self, *path: str) -> Iterator[Element]:
-        """The elements at this path of tags below it."""
-        for child in self.children:
-            if child.tag == path[0]:
-                yield from child.all(*path[1:]) if path[1:] else [child]
-
-    def number(self, name: str, least: int = 0, most: int = 2**31 - 1) -> int | None:
-        if not (text := self.attributes.get(name)):
-            return None
-        if re.fullmatch(r"-?[0-9]{1,10}", text) and least <= int(text) <= most:
-            return int(text)
-        raise self.error(f"{name} is {text[:20]!r}; give a whole number from {least} to {most}")
-
-    def error(self, cause: str) -> InputError:
-        return InputError(f"line {self.line}: <{self.tag[:20]}>: {cause}")
-
-
-def _read_xml(text: str) -> Element:
-    """Parses XML into its root element. DTDs are refused, so no entity is expanded or fetched."""
-    # Prompts and code fences may surround it, and a declaration may follow nothing, not a space.
-    opening = re.search(r"^[ \t\ufeff]*(?=<)", text, re.MULTILINE)
-    start = opening.end() if opening else 0
-    skipped = text.count("\n", 0, start)
-    body = re.sub(r"(?<=>)[^<>]*\Z", "", text[start:]).replace("\xa0", " ")
-    parser, count = expat.ParserCreate(), itertools.count(1)
-    path = [Element("", {}, 0)]
-
-    def refusal(cause: str) -> InputError:
-        return InputError(f"line {skipped + parser.CurrentLineNumber}: {cause}")
-
-    def doctype(*_: object) -> None:
-        raise refusal("DTDs and entities are not read; remove the <!DOCTYPE>")
-
-    def enter(tag: str, attributes: dict[str, str]) -> None:
-        if len(path) > MAX_DEPTH:
-            raise refusal(f"nested deeper than the limit of {MAX_DEPTH} elements")
-        if next(count) > MAX_ELEMENTS:
-            raise refusal(f"more than the limit of {MAX_ELEMENTS} elements")
-        tidy = {name.lower(): value.strip() for name, value in attributes.items()}
-        path.append(Element(tag.lower(), tidy, skipped + parser.CurrentLineNumber))
-        path[-2].children.append(path[-1])
-
-    parser.StartDoctypeDeclHandler = doctype
-    parser.StartElementHandler = enter
-    parser.EndElementHandler = lambda tag: path.pop()
-    try:
-        parser.Parse(body, True)
-    except expat.ExpatError as error:
-        cause = expat.ErrorString(error.code)
-        raise refusal(f"not well-formed XML: {cause}; copy the whole file again") from None
-    return path[0].children[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,13 +55,9 @@ class NcclTree:
     leaves: tuple[Leaf, ...]
 
 
-def recognises(text: str) -> bool:
-    return bool(re.search(r"<(?:\?xml|!DOCTYPE|system|graphs|cpu)[\s>]", text, re.IGNORECASE))
-
-
 def read_tree(text: str, source: str) -> NcclTree:
     try:
-        return NcclTree(source, _leaves(_read_xml(text)))
+        return NcclTree(source, _leaves(read_xml(text)))
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 
@@ -185,32 +115,23 @@ def _below(parent: Element, place: TreePlace) -> Iterator[Leaf]:
             raise pci.error(f"busid is {busid[:20]!r}; spell it like 0000:1b:00.0")
 
 
-def parse(text: str, source: str) -> Snapshot:
-    """The machine that the XML describes. `source` names it in messages."""
-    leaves = read_tree(text, source).leaves
-    try:
-        machine = _machine(leaves)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
-    warnings = tuple(f"{source}: {warning}" for warning in _warnings(leaves, machine))
-    return Snapshot(machine=machine, described=True, warnings=warnings)
+def read(system: Element) -> tuple[Machine, list[str]]:
+    """Returns the machine that the XML describes, and warnings."""
+    leaves = _leaves(system)
+    machine = _machine(leaves)
+    return machine, list(_warnings(leaves, machine))
 
 
 def _machine(leaves: Sequence[Leaf]) -> Machine:
     gpus = _gpus(leaves)
     nics = [(nic, leaf) for leaf in leaves for nic in _nics(leaf)]
     devices: list[tuple[Device, Leaf]] = [*gpus, *nics]
-    check_count(devices)
+    check_devices([(device, leaf.element) for device, leaf in devices])
     if not devices:
         raise InputError(
             "no class, <gpu> or RDMA <net> says which devices are GPUs or NICs, so it describes "
             "no machine; lay it over a discovered one with --nccl-topology"
         )
-    taken: set[str] = set()
-    for device, leaf in devices:
-        if twice := taken & {device.id, device.name}:
-            raise leaf.element.error(f"an earlier device is {min(twice)} too; make them differ")
-        taken |= {device.id, device.name}
     places = {device.id: leaf.place for device, leaf in devices}
     ids = {gpu.pci_address: gpu.id for gpu, _ in gpus}
     ends = {gpu.id: _nvlink_ends(leaf.element, ids) for gpu, leaf in gpus}

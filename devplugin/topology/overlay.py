@@ -29,7 +29,7 @@ def overlay(snapshot: Snapshot, tree: NcclTree | None) -> Snapshot:
             return snapshot
         return replace(snapshot, warnings=(*snapshot.warnings, FLAT))
     machine, warnings = _laid(snapshot.machine, tree)
-    kept = (warning for warning in snapshot.warnings if warning != FLAT)
+    kept = (warning for warning in snapshot.warnings if not warning.endswith(FLAT))
     return replace(snapshot, machine=machine, warnings=(*kept, *warnings))
 
 

@@ -1,87 +1,44 @@
-"""Reads a machine from the table that `nvidia-smi topo -m` prints, however it was pasted."""
+"""Reads a machine from the table that `nvidia-smi topo -m` prints, and infers what it leaves out.
+
+`smi_table` finds the table in a paste.
+"""
 
 import itertools
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
 
-from devplugin.model import Distance, Gpu, InputError, Machine, Nic, Snapshot
-from devplugin.model.machine import check_count, check_name, components, numa_domain
+from devplugin.model import Distance, Gpu, Machine, Nic
+from devplugin.model.machine import components, numa_domain
+from devplugin.topology.smi_table import GPU, Row, Table, read_table
 
-_GPU = re.compile(r"GPU([0-9]{1,4})")
 _SPAN = r"[0-9]{1,8}(?:-[0-9]{1,8})?"
 _LIST = re.compile(rf"{_SPAN}(?:,{_SPAN})*")
 _UNKNOWN = ("N/A", "-1")
 _MEMORY_NODES_A_GPU = 7  # at least: Grace reserves one for each possible MIG instance
 
-_CURE = "save it afresh with `nvidia-smi topo -m > FILE`"
-# The escape byte may be whole, spelled out, replaced or lost.
-_ANSI = re.compile(r"(?:[\x1b\ufffd␛←?]|\^\[|\\(?:e|033|x1[bB]|u001[bB]))?\[[0-9;]{0,16}[mMK]")
-_INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff\x1a]")
-# What chats, Markdown and comments put around the text.
-_DECORATION = re.compile(r"^[\s>#/]+|[|`*\"'“”]")
-_LINK = r"X|NV[1-9][0-9]{0,2}|PIX|PXB|PHB|NODE|SYS|SOC"
-_CELL = re.compile(rf"( ?)({_LINK})", re.IGNORECASE)
-_FIRST_ROW = re.compile(r"(GPU[0-9]{1,4}) X(?: |$|NV|P|NODE|S)", re.IGNORECASE)
-_COLUMN = re.compile(r"(?:GPU|NIC)[0-9]+(?=GPU|NIC)|\S+", re.IGNORECASE)
-_AFFINITY_COLUMN = re.compile(r"CPU ?Affinity|NUMA ?Affinity|GPU ?NUMA ?ID", re.IGNORECASE)
-_LEGEND = re.compile(r"(NIC[0-9]+) ?: ?(.+)", re.IGNORECASE)
-
-_Line = tuple[int, str]
-
 _Pair = frozenset[str]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class _Row:
-    """One device's row of the table."""
-
-    line: int
-    label: str
-    cells: tuple[str, ...]
-    affinity: str
-    """What follows the cells."""
-    fused: bool
-
-    def error(self, cause: str) -> InputError:
-        return InputError(f"line {self.line}: row {self.label}: {cause}; {_CURE}")
+def read(text: str) -> tuple[Machine, list[str]]:
+    """Returns the machine that a paste describes, and warnings."""
+    table = read_table(text)
+    return _machine(table), list(_warnings(table))
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class _Table:
-    """The pasted table, checked to be whole."""
-
-    rows: tuple[_Row, ...]
-    """Square and symmetric."""
-    affinity_columns: tuple[str, ...]
-    """Each one's first word: `CPU`, `NUMA`, `GPU`."""
-    legend: dict[str, str]
-
-
-def parse(text: str, source: str) -> Snapshot:
-    """The machine that a paste describes. `source` names it in messages."""
-    try:
-        table = _read_table(text)
-        machine = _machine(table)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
-    warnings = tuple(f"{source}: {warning}" for warning in _warnings(table))
-    return Snapshot(machine=machine, described=True, warnings=warnings)
-
-
-def _machine(table: _Table) -> Machine:
-    gpus = {row.label: _gpu(row, table) for row in table.rows if _GPU.fullmatch(row.label)}
-    ids = [table.legend.get(row.label, row.label) for row in table.rows]
+def _machine(table: Table) -> Machine:
+    gpus = {row.label: _gpu(row, table) for row in table.rows if GPU.fullmatch(row.label)}
+    ids = {label: table.legend.get(label, label) for label in table.header.labels}
     distances: dict[_Pair, Distance] = {}
     nvlinks: dict[_Pair, int] = {}
-    for i, j in itertools.combinations(range(len(ids)), 2):
-        pair, cell = _Pair((ids[i], ids[j])), table.rows[i].cells[j]
-        if not cell.startswith("NV"):
-            distances[pair] = Distance[cell]
-        elif pair <= gpus.keys():
-            nvlinks[pair] = int(cell[2:])
-        else:
-            raise table.rows[i].error(f"{cell} leads to {ids[j]}, but NVLink joins only GPUs")
+    for row in table.rows:
+        for other, cell in zip(ids.values(), row.cells, strict=True):
+            pair = _Pair((ids[row.label], other))
+            if cell in Distance.__members__:
+                distances[pair] = Distance[cell]
+            elif cell != "X":
+                if not pair <= gpus.keys():
+                    raise row.error(f"{cell} leads to {other}, but NVLink joins only GPUs")
+                nvlinks[pair] = int(cell[2:])
     distances |= _hidden_distances(distances, {id: numa_domain(gpu) for id, gpu in gpus.items()})
 
     def nic(id: str) -> Nic:
@@ -91,14 +48,14 @@ def _machine(table: _Table) -> Machine:
 
     return Machine.build(
         gpus.values(),
-        [nic(id) for id in ids if id not in gpus],
+        [nic(id) for id in ids.values() if id not in gpus],
         distance=lambda a, b: distances[_Pair((a.id, b.id))],
         nvlinks=lambda a, b: nvlinks.get(_Pair((a.id, b.id)), 0),
     )
 
 
-def _gpu(row: _Row, table: _Table) -> Gpu:
-    columns, values = table.affinity_columns, _affinities(row, table)
+def _gpu(row: Row, table: Table) -> Gpu:
+    columns, values = table.header.affinity_columns, _affinities(row, table)
     if len(values) < len(columns):
         # Spaces do not show which column is blank, and a GPU NUMA ID must not pass for the CPUs'
         # node. Only a leading list of CPUs cannot be mistaken.
@@ -113,19 +70,19 @@ def _gpu(row: _Row, table: _Table) -> Gpu:
     )
 
 
-def _affinities(row: _Row, table: _Table) -> list[str]:
+def _affinities(row: Row, table: Table) -> list[str]:
     """The row's values under the affinity columns, with fused ones parted."""
     text = row.affinity.upper().replace("N/A", " N/A ").replace(", ", ",")
     values = re.sub("[\u2010-\u2015\u2212]", "-", text).split()
     for value in values:
         if value not in _UNKNOWN and not _LIST.fullmatch(value):
             raise row.error(f"the affinity {value[:20]!r} is neither N/A nor a list like 0-7,16")
-    if len(values) > len(table.affinity_columns):
+    if len(values) > len(table.header.affinity_columns):
         raise row.error(
             f"it has {len(values)} affinity values, but the header has "
-            f"{len(table.affinity_columns)} such columns"
+            f"{len(table.header.affinity_columns)} such columns"
         )
-    if 0 < len(values) < len(table.affinity_columns):
+    if 0 < len(values) < len(table.header.affinity_columns):
         values[:1] = _part_cpus_from_node(values[0])
     return values
 
@@ -148,22 +105,34 @@ def _cpu_node(nodes: str) -> int | None:
     return int(first) if first.isdigit() and only_memory else None
 
 
-def _warnings(table: _Table) -> Iterator[str]:
-    fused, short, unnamed = [], [], []
+def _warnings(table: Table) -> Iterator[str]:
+    labels, columns = table.header.labels, table.header.affinity_columns
+    fused, short = ["the header"] if table.header.fused else [], []
     for row in table.rows:
-        values = _affinities(row, table) if _GPU.fullmatch(row.label) else []
+        values = _affinities(row, table) if GPU.fullmatch(row.label) else []
         if row.fused or len(values) > len(row.affinity.split()):
             fused.append(row.label)
-        if len(values) < len(table.affinity_columns) and set(values[1:]) - set(_UNKNOWN):
+        if len(values) < len(columns) and set(values[1:]) - set(_UNKNOWN):
             short.append(row.label)
-        if re.fullmatch(r"NIC[0-9]+", row.label) and row.label not in table.legend:
-            unnamed.append(row.label)
     if fused:
         yield f"cells had run together in {_some(fused)}, and were read apart."
     if short:
         yield f"an affinity column is blank in {_some(short)}, so the NUMA node is unknown."
-    if unnamed:
-        yield f"no NIC legend names {_some(unnamed)}, so the column labels serve as names."
+
+    nics = [label for label in labels if not GPU.fullmatch(label)]
+    if table.nics_found > len(nics):
+        yield (
+            f"{table.nics_found - len(nics)} of {table.nics_found} NICs are missing from the "
+            "matrix; `devplugin topo -o json` on the machine saves them all."
+        )
+    with_row = {row.label for row in table.rows}
+    if rowless := [nic for nic in nics if nic not in with_row]:
+        yield f"there is no row for {_some(rowless)}, so distances between NICs are inferred."
+    unnamed = [nic for nic in nics if re.fullmatch(r"NIC[0-9]+", nic) and nic not in table.legend]
+    if garbled := [nic for nic in unnamed if nic in table.garbled]:
+        yield f"the NIC legend is garbled at {_some(garbled)}, so the column labels serve as names."
+    if unlisted := [nic for nic in unnamed if nic not in table.garbled]:
+        yield f"no NIC legend names {_some(unlisted)}, so the column labels serve as names."
 
 
 def _some(labels: list[str]) -> str:
@@ -171,120 +140,10 @@ def _some(labels: list[str]) -> str:
     return ", ".join(labels[:4]) + more
 
 
-def _read_table(text: str) -> _Table:
-    """Finds the table in a paste, and checks that it is whole."""
-    lines = _clean(text)
-    starts = [at for at, (_, line) in enumerate(lines) if _FIRST_ROW.match(line)]
-    if not starts:
-        raise InputError(
-            "found neither a matrix with a row that starts `GPU0 X`, nor JSON or XML; give the "
-            "output of `nvidia-smi topo -m` or of `devplugin topo -o json`, or NCCL's topology XML"
-        )
-    if len(starts) > 1:
-        raise InputError(
-            f"line {lines[starts[1]][0]}: a second matrix starts, or a row is repeated; "
-            "keep one machine in a file"
-        )
-    start = starts[0]
-    labels, affinity_columns = _header(lines[start - 1][1] if start else "", lines[start])
-    rows = []
-    for at, label in enumerate(labels, start):
-        if at == len(lines):
-            raise InputError(f"line {lines[-1][0]}: the text ends before row {label}; {_CURE}")
-        rows.append(_row(lines[at], label, labels))
-    _check_symmetry(rows)
-    legend = _legend(lines[start + len(rows) :], labels)
-    return _Table(rows=tuple(rows), affinity_columns=affinity_columns, legend=legend)
-
-
-def _clean(text: str) -> list[_Line]:
-    """The lines that say something, numbered, with single spaces between their words."""
-    text = _INVISIBLE.sub("", _ANSI.sub(" ", text)).replace("&nbsp;", " ").replace("\\_", "_")
-    lines = (" ".join(_DECORATION.sub(" ", line).split()) for line in re.split(r"\r\n?|\n", text))
-    return [(number, line) for number, line in enumerate(lines, 1) if line.strip("-=:+ ")]
-
-
-def _label(word: str) -> str:
-    if re.fullmatch(r"(GPU|NIC)[0-9]+", word, re.IGNORECASE):
-        return word.upper()
-    return word.lower() if re.match(r"mlx[0-9]_", word, re.IGNORECASE) else word
-
-
-def _header(line: str, first_row: _Line) -> tuple[list[str], tuple[str, ...]]:
-    """Returns the header's device labels, and its affinity columns."""
-    number, first = first_row[0], first_row[1].split()[0].upper()
-    # A prompt or a title may share the header's line.
-    found = re.match(rf".*({first}(?![0-9]).*)", line, re.IGNORECASE)
-    if not found:
-        raise InputError(f"line {number}: row {first} has no header above it; {_CURE}")
-    labels = [_label(word) for word in _COLUMN.findall(_AFFINITY_COLUMN.split(found[1])[0])]
-    check_count(labels)
-    for label in labels:
-        check_name(label, f"the header above line {number}")
-        if labels.count(label) > 1:
-            raise InputError(f"the header above line {number} has {label} twice; {_CURE}")
-    titles = _AFFINITY_COLUMN.findall(found[1].upper())
-    return labels, tuple("NUMA" if title[0] == "N" else title[:3] for title in titles)
-
-
-def _row(line: _Line, label: str, labels: list[str]) -> _Row:
-    number, text = line
-    first = text.split()[0]
-    if _label(first) != label:
-        raise InputError(
-            f"line {number}: by the header, row {label} comes next, not {first[:20]!r}; {_CURE}"
-        )
-    cells, at, fused = [], len(first), False
-    while cell := _CELL.match(text, at):
-        cells.append(cell[2].upper().replace("SOC", "SYS"))
-        at, fused = cell.end(), fused or not cell[1]
-    rest = text[at:].strip()
-    row = _Row(line=number, label=label, cells=tuple(cells), affinity=rest, fused=fused)
-    if len(cells) < len(labels) and re.match(r"(?!N/A)[^0-9]", rest, re.IGNORECASE):
-        raise row.error(
-            f"{rest.split()[0][:20]!r} in column {labels[len(cells)]} is none of "
-            "X, NV#, PIX, PXB, PHB, NODE and SYS"
-        )
-    if len(cells) != len(labels):
-        raise row.error(f"it has {len(cells)} links, but the header has {len(labels)} devices")
-    if cells.count("X") != 1 or cells[labels.index(label)] != "X":
-        raise row.error(f"X must be in column {label} and in no other")
-    return row
-
-
-def _check_symmetry(rows: list[_Row]) -> None:
-    for (i, ours), (j, theirs) in itertools.combinations(enumerate(rows), 2):
-        if ours.cells[j] != theirs.cells[i]:
-            raise ours.error(
-                f"its link to {theirs.label} is {ours.cells[j]}, but row {theirs.label} "
-                f"(line {theirs.line}) says {theirs.cells[i]}"
-            )
-
-
-def _legend(lines: list[_Line], labels: list[str]) -> dict[str, str]:
-    """The NICs' real names by their labels, from the `NIC0: mlx5_0` lines below the table."""
-    names = {label: label for label in labels}
-    legend: dict[str, str] = {}
-    for number, line in lines:
-        if re.match(rf"\S+ (?:{_LINK}) (?:{_LINK})\b", line, re.IGNORECASE):
-            raise InputError(f"line {number}: a row that the header has no column for; {_CURE}")
-        if not (entry := _LEGEND.fullmatch(line)) or (label := entry[1].upper()) not in names:
-            continue
-        name = _label(entry[2])
-        check_name(name, f"line {number}")
-        if legend.get(label) == name:
-            continue
-        if label in legend or (name != label and name in names.values()):
-            twice = label if label in legend else name
-            raise InputError(f"line {number}: the NIC legend has {twice} twice; {_CURE}")
-        legend[label] = names[label] = name
-    return legend
-
-
 def _hidden_distances(
     visible: Mapping[_Pair, Distance], domains: Mapping[str, Hashable]
 ) -> dict[_Pair, Distance]:
-    """The PCIe distance of each pair of GPUs that the table hides behind `NV#`.
+    """The PCIe distance of each pair that the table hides: behind `NV#`, or in a lost row.
 
     On a tree, two devices are no farther apart than the longest hop of any path between them. A
     hidden distance is the least such bound: the matrix proves it, and nothing nearer is claimed.
@@ -296,7 +155,7 @@ def _hidden_distances(
     # NIC-to-NIC cells prove nothing more, and VFs and bonds make them unreliable.
     cells = {pair: cell for pair, cell in visible.items() if any(end in domains for end in pair)}
     devices = sorted(set(domains).union(*cells))
-    hidden = {_Pair(pair) for pair in itertools.combinations(domains, 2)} - cells.keys()
+    hidden = {_Pair(pair) for pair in itertools.combinations(devices, 2)} - visible.keys()
     found = dict.fromkeys(hidden, Distance.SYS)
     for level in Distance.NODE, Distance.PHB, Distance.PXB, Distance.PIX:
         groups = _within(level, devices, cells)

@@ -106,7 +106,6 @@ def test_what_the_file_does_not_say_is_warned_of():
     ("text", "cause"),
     [
         ('\n<!DOCTYPE s [<!ENTITY a "b">]>\n<system>&a;</system>', "line 2: DTDs and entities"),
-        ('<!DOCTYPE system SYSTEM "t.dtd"><system/>', "DTDs and entities"),
         (system("&a;"), "undefined entity"),
         (system("<pci>" * 40), "deeper than the limit of 32"),
         (system("<a/>" * 20_000), "limit of 20000 elements"),

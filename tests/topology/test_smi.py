@@ -59,8 +59,13 @@ def assert_tree(machine):
             assert sides[1] == sides[2], (a, b, c)
 
 
-def each_line(template):
-    return "\n".join(template.format(line) for line in PASTE.splitlines())
+def each_line(template, text=PASTE):
+    """`{0}` is the line, and `{1}` a number that differs from line to line."""
+    return "\n".join(template.format(line, 7**n) for n, line in enumerate(text.splitlines()))
+
+
+def without_rows(pattern, text=PASTE):
+    return re.sub(rf"\n{pattern}\t.*", "", text)
 
 
 def test_a_paste_gives_devices_links_and_numa_nodes():
@@ -104,6 +109,99 @@ def test_a_paste_gives_devices_links_and_numa_nodes():
 )
 def test_a_paste_reads_the_same_however_it_travelled(text):
     assert read(text) == read(PASTE)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "INFO 2026-01-05T10:00:00.{1}Z {0}",
+        "[pod/debug-{1:x}/main] {0}",
+        "Jan  5 10:00:00 gpu0 systemd-run[{1}]: {0}",
+        "[{1:8}.5] {0}",
+        "\x1b[36mgpu0  |\x1b[0m {0}",
+        "node  | {0}",
+        "[1,0]<stdout>:{0}",
+        " 0: {0}",
+        "logs/gpu1.txt-{1}-{0}",
+        ">{0}",
+        '    "{0}",',
+        "rank 0: {0}\nrank 0:",
+        "{0}\nWARN GPU0 is hot",
+        "0: {0}\n1: {0}",
+    ],
+)
+def test_what_a_logger_puts_before_and_between_the_lines_is_passed_over(template):
+    assert read(each_line(template)) == read(PASTE)
+
+
+@pytest.mark.parametrize("tab", ["#011", "\\t"])
+def test_a_logger_may_spell_out_tabs(tab):
+    assert read(PASTE.replace("\t", tab)) == read(PASTE)
+
+
+@pytest.mark.parametrize(
+    "again",
+    [PASTE, each_line("> {}").lower().expandtabs(), PASTE[: PASTE.index("\tPXB")]],
+    ids=["as it is", "quoted", "cut short"],
+)
+def test_the_same_matrix_may_come_again(again):
+    assert read(f"Before:\n{PASTE}\nAfter:\n{again}") == read(PASTE)
+
+
+@pytest.mark.parametrize(
+    "piece", ["U2  NIC0  NIC1", "ODE", "N/A", "", "X  SYS  NODE", "GPU1", "S\nGPU1 NV4 X", "\x01"]
+)
+def test_a_piece_of_the_table_in_the_legend_is_no_name(piece):
+    snapshot = read(PASTE.replace("mlx5_0", piece))
+    assert [nic.id for nic in snapshot.machine.nics] == ["NIC0", "mlx5_bond_0"]
+    [warning] = snapshot.warnings
+    assert "the NIC legend is garbled at NIC0," in warning
+
+
+@pytest.mark.parametrize(("lost", "named"), [("NIC.", "NIC0, NIC1"), ("NIC1", "NIC1")])
+def test_the_gpus_rows_are_enough(lost, named):
+    snapshot = read(without_rows(lost))
+    assert snapshot.machine == read(PASTE).machine
+    [warning] = snapshot.warnings
+    assert f"no row for {named}, so distances between NICs are inferred" in warning
+
+
+@pytest.mark.parametrize("name", ["dgx-a100", "pcie-bridged"])
+def test_nics_without_rows_are_as_near_as_their_gpus_prove(name):
+    machine = MACHINES[name]()
+    found = read(without_rows(r"mlx\w+", paste_of(machine))).machine
+    near = [n for n in machine.nics if min(machine.distance(g.id, n.id) for g in machine.gpus) < 5]
+    assert len(near) >= 4
+    for a, b in itertools.combinations(near, 2):
+        bound = min(max(machine.distance(g.id, n.id) for n in (a, b)) for g in machine.gpus)
+        assert found.distance(a.name, b.name) == bound
+
+
+@pytest.mark.parametrize(
+    "names", [("NIC0", "NIC1"), ("mlx5_1", "mlx5_10"), ("rdmap1s0", "ib_gpu"), ("ib", "ib2")]
+)
+@pytest.mark.parametrize("tabs", [2, 4, 8])
+def test_a_fused_header_is_read_apart_with_a_warning(names, tabs):
+    text = PASTE.partition("Legend")[0].replace("NIC0", names[0]).replace("NIC1", names[1])
+    snapshot = read(each_line("host:{}", text.replace("\t", "", tabs)))
+    assert snapshot.machine == read(text).machine
+    assert "run together in the header" in snapshot.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (f"60 NICs found in the topology, only displaying 2 in the matrix.\n{PASTE}", "58 of 60"),
+        (f"{PASTE}W1 9 NICs found in the topology, only displaying 2 in the matrix.", "7 of 9"),
+        (f"{PASTE}  NIC2: mlx5_2", "1 of 3"),
+    ],
+    ids=["notice", "logged notice", "longer legend"],
+)
+def test_nics_that_the_matrix_leaves_out_are_counted_in_a_warning(text, count):
+    snapshot = read(text)
+    assert snapshot.machine == read(PASTE).machine
+    [warning] = snapshot.warnings
+    assert f"{count} NICs are missing" in warning
 
 
 @pytest.mark.parametrize(
@@ -204,10 +302,17 @@ def test_a_built_in_machine_survives_being_pasted(name):
     ("text", "message"),
     [
         ("", "found neither a matrix"),
-        (PASTE + PASTE, "line 18: a second matrix starts"),
+        (PASTE + PASTE.replace("NV4", "NV2"), "line 18: a second matrix starts"),
+        (
+            PASTE + PASTE.replace("8-15", "9-15"),
+            "GPU2 is repeated, with other cells than on line 4",
+        ),
+        (PASTE + PASTE.replace("mlx5_0", "mlx5_4"), "line 31: the NIC legend has NIC0 twice"),
         (PASTE.partition("\n")[2], "line 1: row GPU0 has no header"),
-        (PASTE.partition("\nNIC1")[0], "line 5: the text ends before row NIC1"),
-        (re.sub(r"\nGPU1.*", "", PASTE), "line 3: by the header, row GPU1 comes next, not 'GPU2'"),
+        (PASTE.partition("\tNODE\tSYS")[0], "line 6: row NIC1: it has 2 links"),
+        (without_rows("GPU1"), "line 2: the matrix has no row GPU1"),
+        (PASTE.replace("NIC0\tPIX", "NIC0\tPXI"), "line 5: row NIC0: 'PXI' in column GPU0"),
+        (PASTE.replace("\nNIC1", "\nmlx5_1"), "line 6: a row that the header has no column"),
         (PASTE.replace("\tPXB", "", 1), "line 3: row GPU1: it has 4 links, but the header has 5"),
         (PASTE.replace("PXB", "PBX", 1), "line 3: row GPU1: 'PBX' in column NIC0 is none of"),
         (PASTE.replace("NV2", "NV3", 1), "line 3: row GPU1: its link to GPU2 is NV3, but row GPU2"),
@@ -218,7 +323,6 @@ def test_a_built_in_machine_survives_being_pasted(name):
         (PASTE.replace("\nLegend", "NIC2 SYS SYS"), "line 7: a row that the header has no column"),
         (PASTE.replace("\tNIC1", "\tNIC0"), "has NIC0 twice"),
         (PASTE.replace("mlx5_bond_0", "mlx5_0"), "line 16: the NIC legend has mlx5_0 twice"),
-        (PASTE.replace("mlx5_bond_0", "GPU1"), "line 16: the NIC legend has GPU1 twice"),
         (PASTE.replace("mlx5_0", "a,b"), "line 15: 'a,b' cannot name a device"),
         (" ".join(f"GPU{i}" for i in range(1025)) + "\nGPU0 X", "limit of 1024"),
     ],
