@@ -62,6 +62,15 @@ def test_one_nic_off_its_switch_is_a_shortfall_and_a_lost_pair_is_told_once():
     assert record["shortfall"] == ["GPUDirect pairs: 0, against 1"]
 
 
+def test_a_second_nic_is_the_near_one_and_not_the_next_in_order(tmp_path):
+    (path := tmp_path / "topo.txt").write_text("""
+        GPU0 GPU1 ib0 ib1 ib2 CPU Affinity
+        GPU0 X NV4 PXB SYS PXB 0-3
+        GPU1 NV4 X SYS PXB SYS 4-7""")
+    record = explained("--topology", path, "--gpus=1", "--nics=2")
+    assert record["devices"] == {"nvidia.com/gpu": ["GPU0"], "rdma/hca": ["ib0", "ib2"]}
+
+
 def test_every_nic_is_near_on_real_machines_with_several_for_each_gpu(corpus):
     p5, oci = corpus / "smi/aws-p5-32efa.txt", corpus / "nccl/oci-h100-k8s.xml"
     record = explained("--topology", p5, "--gpus=1", "--nics=4", "--busy=GPU0")
