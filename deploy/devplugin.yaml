@@ -7,8 +7,8 @@ metadata:
   name: devplugin
   namespace: "kube-system"
   labels:
+    app.kubernetes.io/instance: devplugin
     app.kubernetes.io/name: devplugin
-    app.kubernetes.io/instance: "devplugin"
 ---
 # Source: devplugin/templates/configmap.yaml
 apiVersion: v1
@@ -17,8 +17,8 @@ metadata:
   name: devplugin
   namespace: "kube-system"
   labels:
+    app.kubernetes.io/instance: devplugin
     app.kubernetes.io/name: devplugin
-    app.kubernetes.io/instance: "devplugin"
 data:
   default.yaml: |
     nics:
@@ -33,8 +33,8 @@ kind: ClusterRole
 metadata:
   name: devplugin
   labels:
+    app.kubernetes.io/instance: devplugin
     app.kubernetes.io/name: devplugin
-    app.kubernetes.io/instance: "devplugin"
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -52,8 +52,8 @@ kind: ClusterRoleBinding
 metadata:
   name: devplugin
   labels:
+    app.kubernetes.io/instance: devplugin
     app.kubernetes.io/name: devplugin
-    app.kubernetes.io/instance: "devplugin"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -70,8 +70,8 @@ metadata:
   name: devplugin
   namespace: "kube-system"
   labels:
+    app.kubernetes.io/instance: devplugin
     app.kubernetes.io/name: devplugin
-    app.kubernetes.io/instance: "devplugin"
 rules:
   - apiGroups: [""]
     resources: [configmaps]
@@ -85,8 +85,8 @@ metadata:
   name: devplugin
   namespace: "kube-system"
   labels:
+    app.kubernetes.io/instance: devplugin
     app.kubernetes.io/name: devplugin
-    app.kubernetes.io/instance: "devplugin"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -104,25 +104,26 @@ metadata:
   name: devplugin
   namespace: "kube-system"
   labels:
+    app.kubernetes.io/instance: devplugin
     app.kubernetes.io/name: devplugin
-    app.kubernetes.io/instance: "devplugin"
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: devplugin
       app.kubernetes.io/instance: "devplugin"
-  # The new pod registers before the old one stops, so a node is never without a plugin.
   updateStrategy:
     type: RollingUpdate
+    # With a surge, the new pod registers before the old one stops, so a node is never without a plugin.
     rollingUpdate:
       maxSurge: 1
       maxUnavailable: 0
-  minReadySeconds: 5
+  # No minReadySeconds: the controller keeps one timer for it, so a pod that turns Ready while
+  # another's timer runs is never looked at again, and the rollout stalls.
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: devplugin
         app.kubernetes.io/name: devplugin
-        app.kubernetes.io/instance: "devplugin"
     spec:
       priorityClassName: "system-node-critical"
       serviceAccountName: devplugin
@@ -197,17 +198,17 @@ spec:
               cpu: 100m
               memory: 256Mi
           securityContext:
-            # The kubelet's sockets belong to root.
-            runAsUser: 0
-            runAsGroup: 0
-            readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities:
-              drop: [ALL]
-            seccompProfile:
-              type: RuntimeDefault
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsGroup: 0
+            runAsUser: 0
             seLinuxOptions:
               type: spc_t
+            seccompProfile:
+              type: RuntimeDefault
           volumeMounts:
             # Folders, not sockets: a kubelet that restarts makes new ones.
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}

@@ -1,5 +1,6 @@
 """What the chart renders under other values. It needs helm, so only `make chart` collects it."""
 
+import functools
 import json
 import subprocess
 from pathlib import Path
@@ -15,19 +16,32 @@ OPERATOR = yaml.safe_load((ROOT / "deploy/presets/gpu-operator.yaml").read_text(
 ROCE = yaml.safe_load((ROOT / "deploy/examples/roce/values.yaml").read_text())
 DEVINFO = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 STAGES = {"stages": {"tenants": '\n  # {{ "é" }}\nclass A:\n\tpass\n\n', "empty": ""}}
+ON = {"enabled": True}
+EVERY_OBJECT = {
+    **dict.fromkeys(("extender", "scheduler", "doctor", "podMonitor", "alerts", "dashboard"), ON),
+    **STAGES,
+    "mps": {"daemon": "chart"},
+    "configs": {
+        "mps": {"gpus": {"pools": [{"resource": "nvidia.com/gpu", "mode": "mps", "replicas": 2}]}}
+    },
+}
 
 
 def helm(values, *flags):
+    return _template(json.dumps(values), *flags)
+
+
+@functools.cache
+def _template(values, *flags):
     command = ["helm", "template", "devplugin", CHART, "--kubeconfig", "/dev/null", "-f", "-"]
-    return subprocess.run(
-        [*command, *flags], input=json.dumps(values), capture_output=True, text=True
-    )
+    return subprocess.run([*command, *flags], input=values, capture_output=True, text=True)
 
 
 def render(*flags, **values):
     done = helm(values, *flags)
     assert done.returncode == 0, done.stderr
-    return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(done.stdout) if o}
+    objects = yaml.load_all(done.stdout, yaml.CSafeLoader)
+    return {(o["kind"], o["metadata"]["name"]): o for o in objects if o}
 
 
 def pod(**values):
@@ -92,6 +106,12 @@ def test_the_hosts_network_claims_no_port_so_that_two_pods_can_overlap():
     spec, container = pod(hostNetwork=True)
     assert spec["hostNetwork"]
     assert "ports" not in container
+
+
+def test_only_where_the_old_pod_can_answer_its_probes_a_new_one_is_given_time_to_register():
+    shared, own = (container["readinessProbe"] for _, container in (pod(hostNetwork=True), pod()))
+    assert shared["initialDelaySeconds"] >= 5
+    assert "initialDelaySeconds" not in own
 
 
 def test_a_node_selector_replaces_the_default_affinity():
@@ -259,6 +279,9 @@ def test_monitoring_carries_the_files_unchanged_and_finds_the_port(host_network)
     [
         ({"runtimeClass": "nvidia"}, "runtimeClass"),
         ({"image": {"name": "mine"}}, "name"),
+        ({"image": {"digest": "abc123"}}, "digest"),
+        ({"nameOverride": "GPUs"}, "nameOverride"),
+        ({"updateStrategy": {"maxSurge": 2}}, "maxSurge"),
         ({"topology": "hgx-h10"}, "topology"),
         ({"kubeletDir": "kubelet"}, "kubeletDir"),
         ({"configs": {"no label": {"version": 1}}}, "no label"),

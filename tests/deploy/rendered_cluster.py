@@ -5,9 +5,8 @@ import yaml
 
 from devplugin.cli import doctor, scheduler, serve
 from devplugin.publish import labels, report
-from tests.deploy.rendered import OPERATOR, ROOT, env, helm, host_paths, pod, render
+from tests.deploy.rendered import ON, OPERATOR, ROOT, env, helm, host_paths, pod, render
 
-ON = {"enabled": True}
 EVERYTHING = {
     "publish": {"labels": True, "topology": True, "condition": True},
     "extender": ON,

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 
-import pytest
 import yaml
 
 from tests.deploy.rendered import CHART, STAGES, env, mounted, render
@@ -16,6 +15,17 @@ ADDED_SINCE_THE_RELEASE = (
     "readOnlyRootFilesystem",
     "publish.condition",
     "alerts.docsUrl",
+    "mps",
+    "nameOverride",
+    "fullnameOverride",
+    "commonLabels",
+    "image.digest",
+    "updateStrategy",
+    "podSecurityContext",
+    "securityContext",
+    "controlPods.affinity",
+    "controlPods.podSecurityContext",
+    "controlPods.securityContext",
 )
 
 
@@ -64,15 +74,16 @@ def test_the_check_gets_the_extras_but_no_token_and_nothing_of_the_host():
     assert job["backoffLimit"] == 0 and job["activeDeadlineSeconds"] < 300
 
 
-@pytest.mark.parametrize("added", ADDED_SINCE_THE_RELEASE)
-def test_reused_values_that_lack_a_newer_one_get_its_default(tmp_path, added):
+def test_reused_values_that_lack_the_newer_ones_get_their_defaults(tmp_path):
     """`--reuse-values` puts the earlier chart's defaults in the place of this one's."""
     values = yaml.safe_load((CHART / "values.yaml").read_text())
-    section, _, key = added.rpartition(".")
-    del (values[section] if section else values)[key]
+    for added in ADDED_SINCE_THE_RELEASE:
+        section, _, key = added.rpartition(".")
+        del (values[section] if section else values)[key]
     chart = shutil.copytree(CHART, tmp_path / "chart")
     (chart / "values.yaml").write_text(json.dumps(values))
-    flags = "--kubeconfig=/dev/null", "--is-upgrade", "--set=alerts.enabled=true"
+    parts = "alerts", "doctor", "extender", "scheduler"
+    flags = "--kubeconfig=/dev/null", "--is-upgrade", *(f"--set={p}.enabled=true" for p in parts)
     without, default = (
         subprocess.check_output(["helm", "template", each, *flags]) for each in (chart, CHART)
     )

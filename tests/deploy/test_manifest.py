@@ -31,6 +31,10 @@ def test_the_pod_has_no_privilege_and_writes_only_its_sockets_and_state():
     assert writable == {"device-plugins", "state"}
 
 
+def test_a_rollout_waits_for_no_timer_that_the_controller_can_lose():
+    assert not OBJECTS["DaemonSet"]["spec"].get("minReadySeconds")
+
+
 def test_the_security_page_explains_every_permission_and_host_path():
     page = (DEPLOY.parent / "docs/security.md").read_text()
     for rule in OBJECTS["ClusterRole"]["rules"] + OBJECTS["Role"]["rules"]:
@@ -43,7 +47,7 @@ def test_the_security_page_explains_every_permission_and_host_path():
 def test_the_schema_knows_every_value_and_every_built_in_machine():
     known = json.loads((DEPLOY / "helm/devplugin/values.schema.json").read_text())["properties"]
     values = yaml.safe_load((DEPLOY / "helm/devplugin/values.yaml").read_text())
-    assert set(known) == {*values, "global"}
+    assert set(known) == {*values, "global", "enabled"}
     assert set(known["topology"]["anyOf"][0]["enum"]) == {"", *MACHINES}
 
 

@@ -66,8 +66,7 @@ def test_the_plugin_leaves_for_a_driver_upgrade_and_returns_with_new_specs(opera
     assert not plugin.sole_pod()
 
     operator.install_driver("580", nodes=["gdrdrv"])
-    until(plugin.sole_pod, "the plugin to return")
-    plugin.wait_until_offered()
+    plugin.wait_until_serving()
     pod = pods.run(container(gpus=1))
     assert pods.env(pod)["DRIVER"] == "580"
     assert injected(plugin, pods, pod) & {"gds", "gdrcopy"} == {"gdrcopy"}

@@ -1,4 +1,4 @@
-"""Upgrades that must fail before they change anything, and a stage that the chart ships."""
+"""Upgrades: one that must fail before it changes anything, and two that follow each other."""
 
 import pytest
 
@@ -39,15 +39,15 @@ def test_a_typo_fails_the_upgrade_before_it_changes_anything(cluster, plugin):
     assert {toleration.get("value") for toleration in of_dead_nodes} == {"never"}
 
 
-def test_a_stage_from_the_values_places_a_pod(cluster, plugin, pods):
+def test_a_stage_from_the_values_places_a_pod_after_two_rollouts_in_a_row(cluster, plugin, pods):
     strategies = {"last": {"sorters": ["tenants:LastFirst"], "binder": "first-fit"}}
-    old = plugin.name
-    # Within minReadySeconds of the old pod's start, the controller can miss the new pod's turn.
-    until(lambda: cluster.get("ds", "devplugin")["status"].get("numberAvailable"), "it to settle")
+    first = plugin.name
     plugin.upgrade(
         {"stages": {"tenants": TENANTS}, "configs": {"default": {"strategies": strategies}}}
     )
     assert not left_by_the_check(cluster)
-    until(lambda: plugin.sole_pod() not in (None, old), "the old plugin to be replaced")
+    [second] = until(lambda: plugin.ready_pods() - {first}, "the new plugin to be ready")
+    cluster.kubectl("rollout", "restart", "daemonset/devplugin")
+    until(lambda: plugin.sole_pod() not in (None, first, second), "the second rollout to end")
     plugin.wait_until_offered()
     assert pods.devices(pods.run(container(gpus=1), strategy="last")) == {"GPU7"}

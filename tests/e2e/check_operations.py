@@ -115,9 +115,6 @@ def test_no_pod_fails_during_an_upgrade(free, plugin, pods):
 
     # A kubelet restart leaves it unready for a moment, and an unready pod is stopped at once.
     old = until(plugin.sole_pod, "the plugin to be ready")
-    # Within minReadySeconds of that, the DaemonSet controller can miss the new pod's turn.
-    daemon_set = "daemonset", "devplugin"
-    until(lambda: plugin.cluster.get(*daemon_set)["status"].get("numberAvailable"), "it to settle")
     plugin.upgrade({"podAnnotations": {"replaces": old}})
     until(replaced, "the old plugin to be replaced")
     arrive()

@@ -54,6 +54,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The modules with the default values go last, and so share one installation.
+    items.sort(key=lambda item: not hasattr(item.module, "values"))
     if not config.getoption("lab"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("lab")])
         items[:] = [item for item in items if not item.get_closest_marker("lab")]

@@ -31,8 +31,7 @@ def installed(cluster, values):
     plugin = Plugin(cluster, MACHINES[values["topology"]]())
     try:
         cluster.helm("install", _RELEASE, _CHART, "--values=-", stdin=json.dumps(values))
-        until(plugin.sole_pod, "the plugin to be ready")
-        plugin.wait_until_offered()
+        plugin.wait_until_serving()
         yield plugin
     finally:
         cluster.helm("uninstall", _RELEASE, "--ignore-not-found")
@@ -44,6 +43,10 @@ def offers_devices(node_status):
     return any(node_status["allocatable"].get(resource, "0") != "0" for resource in (GPU, NIC))
 
 
+def _is_ready(pod):
+    return condition(pod["status"], "Ready").get("status") == "True"
+
+
 class Plugin:
     def __init__(self, cluster, machine):
         self.cluster, self.machine = cluster, machine
@@ -52,10 +55,13 @@ class Plugin:
     def all_pods(self):
         return self.cluster.get("pods", _PODS)["items"]
 
+    def ready_pods(self):
+        return {pod["metadata"]["name"] for pod in self.all_pods() if _is_ready(pod)}
+
     def sole_pod(self):
         """Its pod's name, provided that it has just one and that is ready."""
         match self.all_pods():
-            case [pod] if condition(pod["status"], "Ready").get("status") == "True":
+            case [pod] if _is_ready(pod):
                 self.pod = pod
                 return self.name
         return None
@@ -71,14 +77,23 @@ class Plugin:
     def log(self):
         return self.cluster.kubectl("logs", self.name)
 
+    def _get(self, path):
+        port = self.pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["port"]
+        proxy = f"/api/v1/namespaces/{self.cluster.namespace}/pods/{self.name}:{port}/proxy"
+        return self.cluster.kubectl("get", "--raw", proxy + path)
+
     def metric(self, name, /, **labels):
         """The sum of the samples that have these labels."""
-        port = self.pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["port"]
-        path = f"/api/v1/namespaces/{self.cluster.namespace}/pods/{self.name}:{port}/proxy/metrics"
-        families = text_string_to_metric_families(self.cluster.kubectl("get", "--raw", path))
+        families = text_string_to_metric_families(self._get("/metrics"))
         samples = [s for family in families for s in family.samples if s.name == name]
         assert samples, f"there is no metric {name}"
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    def wait_until_serving(self):
+        """For a node with no older pod. It asks the plugin, whose pod turns Ready only later."""
+        [self.pod] = until(self.all_pods, "the plugin's pod")
+        until(lambda: self._get("/readyz"), "the plugin to serve")
+        self.wait_until_offered()
 
     def wait_until_offered(self):
         """Until the scheduler sees what the plugin offers."""

@@ -1,7 +1,18 @@
+# For a parent chart's `condition: devplugin.enabled`. A default here would outrank the parent's tags.
+# enabled: true
+
+# In place of `devplugin` in names and selectors; and in place of RELEASE-devplugin in names.
+# Choose them at the install, since a selector cannot change.
+nameOverride: ""
+fullnameOverride: ""
+# On every object and pod, and in no selector. A change replaces the pods.
+commonLabels: {}
+
 # No image is published: build one and name it here (docs/install.md).
 image:
   repository: localhost/devplugin
   tag: ""  # the chart's appVersion
+  digest: ""  # sha256:…, in place of the tag; the other images take one too
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -48,6 +59,9 @@ readOnlyRootFilesystem: auto
 # Where SELinux enforces, ordinary containers may not connect to the kubelet's sockets.
 seLinuxOptions:
   type: spc_t
+# Of the plugin's and the doctor's pods and containers, merged over the chart's own (docs/security.md).
+podSecurityContext: {}
+securityContext: {}
 
 # The kubelet's --root-dir, which holds pod-resources/.
 kubeletDir: /var/lib/kubelet
@@ -96,6 +110,11 @@ affinity: {}
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
+
+# The plugin's DaemonSet's. By default one node at a time runs its new pod beside the old one, and
+# `rollingUpdate: {maxSurge: 10%}` takes more. With `maxUnavailable` or `type: OnDelete` the old pod
+# stops first, and a pod that arrives in the gap can fail.
+updateStrategy: {}
 
 # The memory is shared with the NVML and strategy processes. There is no CPU limit, because the
 # kubelet admits no pod while it waits for a throttled answer.
@@ -157,12 +176,15 @@ scheduler:
       cpu: 100m
       memory: 256Mi
 
-# Where the extenders and the second scheduler run. The config check takes the selector and tolerations.
+# The extenders and the second scheduler. The config check takes all but the network and the priority.
 controlPods:
   hostNetwork: false
   nodeSelector: {}
+  affinity: {}
   tolerations: []
   priorityClassName: system-cluster-critical
+  podSecurityContext: {}
+  securityContext: {}
 
 # A pod beside each plugin runs `devplugin doctor` once a boot, and keeps the report in its log.
 doctor:

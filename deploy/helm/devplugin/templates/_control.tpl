@@ -1,8 +1,26 @@
-{{/* What the pods of the extenders and the second scheduler share. */}}
-
+{{/* What the pods of the extenders, the second scheduler and the config check share. */}}
 {{- define "devplugin.controlPod" -}}
 # A Service named devplugin would otherwise set DEVPLUGIN_* variables.
 enableServiceLinks: false
+{{- with .Values.controlPods.podSecurityContext }}
+securityContext:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+nodeSelector:
+  {{- merge (dict) (.Values.controlPods.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 2 }}
+{{- with .Values.controlPods.affinity }}
+affinity:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{/* That, and what only those that serve need. */}}
+{{- define "devplugin.servingPod" -}}
+{{ include "devplugin.controlPod" . }}
 {{- with .Values.controlPods }}
 {{- if .hostNetwork }}
 hostNetwork: true
@@ -11,27 +29,9 @@ dnsPolicy: ClusterFirstWithHostNet
 {{- with .priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
-nodeSelector:
-  {{- merge (dict) (.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 2 }}
 {{- with .tolerations }}
 tolerations:
   {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
-{{- with .Values.imagePullSecrets }}
-imagePullSecrets:
-  {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- end -}}
-
-{{- define "devplugin.controlSecurityContext" -}}
-runAsNonRoot: true
-runAsUser: 65532
-runAsGroup: 65532
-readOnlyRootFilesystem: true
-allowPrivilegeEscalation: false
-capabilities:
-  drop: [ALL]
-seccompProfile:
-  type: RuntimeDefault
 {{- end -}}

@@ -13,6 +13,10 @@ runtimeClassName: {{ quote . }}
 {{- if .Values.hostNetwork }}
 hostNetwork: true
 {{- end }}
+{{- with .Values.podSecurityContext }}
+securityContext:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets:
   {{- toYaml . | nindent 2 }}
@@ -75,33 +79,6 @@ tolerations:
 {{- end }}
 {{- with and $hardware .Values.ncclTopologyFile }}
 - {name: DEVPLUGIN_NCCL_TOPOLOGY, value: /host/nccl-topology.xml}
-{{- end }}
-{{- end -}}
-
-{{- define "devplugin.nodeSecurityContext" -}}
-{{- $mig := and (not .Values.topology) (include "devplugin.needs" . | fromJson).mig -}}
-{{- $openShift := .Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
-{{- $readOnly := .Values.readOnlyRootFilesystem -}}
-# The kubelet's sockets belong to root.
-runAsUser: 0
-runAsGroup: 0
-readOnlyRootFilesystem: {{ kindIs "bool" $readOnly | ternary $readOnly (not $openShift) }}
-{{- if .Values.privileged }}
-privileged: true
-{{- else }}
-allowPrivilegeEscalation: {{ $mig }}
-capabilities:
-  drop: [ALL]
-  {{- if $mig }}
-  # Without it, NVIDIA's runtime refuses a container that asks to monitor MIG.
-  add: [SYS_ADMIN]
-  {{- end }}
-seccompProfile:
-  type: RuntimeDefault
-{{- end }}
-{{- with .Values.seLinuxOptions }}
-seLinuxOptions:
-  {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end -}}
 

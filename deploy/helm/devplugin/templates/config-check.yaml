@@ -40,13 +40,7 @@ spec:
     spec:
       restartPolicy: Never
       automountServiceAccountToken: false
-      enableServiceLinks: false
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      nodeSelector:
-        {{- merge (dict) (.Values.controlPods.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
+      {{- include "devplugin.controlPod" . | nindent 6 }}
       tolerations:
         - {operator: Exists, effect: NoSchedule}
         # These match no taint. They displace the default ones, with which a dead node would do.

@@ -1,3 +1,6 @@
+{{- if eq (toString .Values.enabled) "false" -}}
+  {{- fail "enabled is false, but only a parent chart can leave this one out; give its dependency `condition: devplugin.enabled`" -}}
+{{- end -}}
 {{- $hardware := not .Values.topology -}}
 {{- $image := include "devplugin.image" . -}}
 {{- $needs := include "devplugin.needs" . | fromJson -}}
@@ -16,21 +19,25 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "devplugin.labels" . | nindent 6 }}
-  # The new pod registers before the old one stops, so a node is never without a plugin.
+      {{- include "devplugin.selector" . | nindent 6 }}
   updateStrategy:
+    {{- if eq "OnDelete" (toString (.Values.updateStrategy).type) }}
+    type: OnDelete
+    {{- else }}
+    {{- $rolling := (.Values.updateStrategy).rollingUpdate | default dict }}
+    {{- $unavailable := $rolling.maxUnavailable | default 0 }}
     type: RollingUpdate
+    # With a surge, the new pod registers before the old one stops, so a node is never without a plugin.
     rollingUpdate:
-      maxSurge: 1
-      maxUnavailable: 0
-  minReadySeconds: 5
+      maxSurge: {{ dig "maxSurge" (regexMatch "^0%?$" (toString $unavailable) | ternary 1 0) $rolling }}
+      maxUnavailable: {{ $unavailable }}
+    {{- end }}
+  # No minReadySeconds: the controller keeps one timer for it, so a pod that turns Ready while
+  # another's timer runs is never looked at again, and the rollout stalls.
   template:
     metadata:
       labels:
-        {{- include "devplugin.labels" . | nindent 8 }}
-        {{- with .Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- merge (include "devplugin.selector" . | fromYaml) (.Values.podLabels | default dict) (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
@@ -118,6 +125,10 @@ spec:
             failureThreshold: 3
           readinessProbe:
             httpGet: {path: /readyz, port: {{ .Values.port }}}
+            {{- if .Values.hostNetwork }}
+            # The old pod answers on this port too, so let the new one register, or crash, first.
+            initialDelaySeconds: 6
+            {{- end }}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 3

@@ -8,7 +8,7 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "devplugin.partLabels" $part | nindent 6 }}
+      {{- include "devplugin.partSelector" $part | nindent 6 }}
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:

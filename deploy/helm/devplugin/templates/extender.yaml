@@ -4,7 +4,7 @@
   {{- $_ := set $extenders "extender" .Values.extender -}}
 {{- end -}}
 {{- if .Values.scheduler.enabled -}}
-  {{- $scheduler := dict "podSelector" (dict "matchLabels" (include "devplugin.partLabels" (list . "scheduler") | fromYaml)) -}}
+  {{- $scheduler := dict "podSelector" (dict "matchLabels" (include "devplugin.partSelector" (list . "scheduler") | fromYaml)) -}}
   {{- $callers := prepend (.Values.scheduler.allowFrom | default list) $scheduler -}}
   {{- $_ := set $extenders "scheduler-extender" (dict "port" .Values.scheduler.extenderPort "allowFrom" $callers) -}}
 {{- end -}}
@@ -54,14 +54,14 @@ spec:
   replicas: 1
   selector:
     matchLabels:
-      {{- include "devplugin.partLabels" $part | nindent 6 }}
+      {{- include "devplugin.partSelector" $part | nindent 6 }}
   template:
     metadata:
       labels:
         {{- include "devplugin.partLabels" $part | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
-      {{- include "devplugin.controlPod" $ | nindent 6 }}
+      {{- include "devplugin.servingPod" $ | nindent 6 }}
       containers:
         - name: extender
           image: {{ include "devplugin.image" $ | quote }}
@@ -103,7 +103,7 @@ spec:
   clusterIP: {{ quote . }}
   {{- end }}
   selector:
-    {{- include "devplugin.partLabels" $part | nindent 4 }}
+    {{- include "devplugin.partSelector" $part | nindent 4 }}
   ports:
     - {name: http, port: {{ $extender.port }}}
 {{- if and $extender.allowFrom (not $.Values.controlPods.hostNetwork) }}
@@ -115,7 +115,7 @@ metadata:
 spec:
   podSelector:
     matchLabels:
-      {{- include "devplugin.partLabels" $part | nindent 6 }}
+      {{- include "devplugin.partSelector" $part | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - ports:

@@ -1,16 +1,14 @@
+{{- $metadata := include "devplugin.metadata" . | fromYaml }}
 {{- if .Values.podMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "devplugin.metadata" . | nindent 2 }}
-    {{- with .Values.podMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- merge (dict "labels" (deepCopy (.Values.podMonitor.labels | default dict))) $metadata | toYaml | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "devplugin.labels" . | nindent 6 }}
+      {{- include "devplugin.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - interval: {{ .Values.podMonitor.interval }}
       # `namespace` and `pod` on a device's series name its holder, not the plugin.
@@ -32,10 +30,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "devplugin.metadata" . | nindent 2 }}
-    {{- with .Values.alerts.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- merge (dict "labels" (deepCopy (.Values.alerts.labels | default dict))) $metadata | toYaml | nindent 2 }}
 spec:
   {{- $docs := .Values.alerts.docsUrl | default "docs" | trimSuffix "/" }}
   {{- .Files.Get "files/alerts.yaml" | replace "runbook_url: docs" (print "runbook_url: " $docs) | trim | nindent 2 }}
@@ -45,13 +40,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ include "devplugin.name" . }}-dashboard
-  namespace: {{ .Release.Namespace | quote }}
-  labels:
-    {{- include "devplugin.labels" . | nindent 4 }}
-    {{- with .Values.dashboard.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- merge (dict "name" (print $metadata.name "-dashboard") "labels" (deepCopy (.Values.dashboard.labels | default dict))) $metadata | toYaml | nindent 2 }}
 data:
   devplugin.json: |
     {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}

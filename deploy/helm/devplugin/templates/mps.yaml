@@ -33,16 +33,14 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "devplugin.partLabels" $part | nindent 6 }}
+      {{- include "devplugin.partSelector" $part | nindent 6 }}
   # A daemon that stops takes its clients with it, so no upgrade may replace one.
   updateStrategy:
     type: OnDelete
   template:
     metadata:
       labels:
-        {{- include "devplugin.partLabels" $part | nindent 8 }}
-        app.kubernetes.io/component: mps
-        devplugin/config: {{ quote $name }}
+        {{- merge (dict "app.kubernetes.io/component" "mps" $ours $name) (include "devplugin.partLabels" $part | fromYaml) | toYaml | nindent 8 }}
       annotations:
         # Not in a ConfigMap, so that a pod's config stays the one that it runs with.
         devplugin/mps-config: {{ dict "version" "v1" "sharing" (dict "mps" $sharing) | toJson | quote }}
@@ -61,7 +59,7 @@ spec:
       hostPID: true
       initContainers:
         - name: mount-shm
-          image: "{{ $image.repository }}:{{ $image.tag }}"
+          image: {{ include "devplugin.imageName" (list $image "") | quote }}
           imagePullPolicy: {{ $image.pullPolicy }}
           command: [mps-control-daemon, mount-shm]
           resources: {{ toJson $.Values.mps.resources }}
@@ -70,7 +68,7 @@ spec:
             - {name: root, mountPath: /mps, mountPropagation: Bidirectional}
       containers:
         - name: mps
-          image: "{{ $image.repository }}:{{ $image.tag }}"
+          image: {{ include "devplugin.imageName" (list $image "") | quote }}
           imagePullPolicy: {{ $image.pullPolicy }}
           command: [mps-control-daemon, --config-file=/config/config.json]
           env:

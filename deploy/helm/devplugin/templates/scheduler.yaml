@@ -27,7 +27,7 @@ extenders:
 {{- $name := include "devplugin.partName" $part -}}
 {{- $scheduler := .Values.scheduler -}}
 {{- /* Without a provider's suffix, as in v1.33.4-eks-1. */ -}}
-{{- $tag := $scheduler.image.tag | default (regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) -}}
+{{- $tag := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -70,7 +70,7 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels:
-      {{- include "devplugin.partLabels" $part | nindent 6 }}
+      {{- include "devplugin.partSelector" $part | nindent 6 }}
   template:
     metadata:
       labels:
@@ -79,10 +79,10 @@ spec:
         checksum/config: {{ include "devplugin.schedulerConfig" . | sha256sum | quote }}
     spec:
       serviceAccountName: {{ $name }}
-      {{- include "devplugin.controlPod" . | nindent 6 }}
+      {{- include "devplugin.servingPod" . | nindent 6 }}
       containers:
         - name: kube-scheduler
-          image: "{{ $scheduler.image.repository }}:{{ $tag }}"
+          image: {{ include "devplugin.imageName" (list $scheduler.image $tag) | quote }}
           imagePullPolicy: {{ $scheduler.image.pullPolicy }}
           command: [kube-scheduler]
           args:
