@@ -53,11 +53,11 @@ def _within(file: Path, entries: Mapping[str, str]) -> dict[str, str]:
 @command.command("import")
 @click.argument("files", type=PATH, nargs=-1, required=True, metavar="FILE...")
 def import_(files: tuple[Path, ...]) -> None:
-    """Print the config that replaces NVIDIA's and Mellanox's plugins.
+    """Print the config that replaces your GPU and NIC plugins.
 
-    Each FILE is NVIDIA's config file or KEY=value lines, Mellanox's config.json, or the
-    manifest of their ConfigMap, DaemonSet or Pod. What cannot be carried over is named on
-    stderr, and in comments.
+    Each FILE has settings of NVIDIA's, Mellanox's or the SR-IOV plugin: a config file, KEY=value
+    lines, Helm values, or manifests such as a ConfigMap, a DaemonSet, an Operator's policy or a
+    Flux release. What cannot be carried over is named on stderr, and in comments.
     """
     imported = translate({str(file): read_text(file) for file in files})
     for note in imported.notes:

@@ -1,7 +1,7 @@
-"""Turns the settings of NVIDIA's and Mellanox's device plugins into our config's YAML.
+"""Turns the settings of NVIDIA's, Mellanox's and the SR-IOV device plugin into our config's YAML.
 
-`inputs` finds the settings in the given files, `nvidia` works out which are in force, and
-`sections` translates them.
+`inputs` finds the settings in the given files, with `processes` and `charts`. `nvidia` works out
+which of NVIDIA's are in force, and `gpus` and `nics` translate them.
 """
 
 import re
@@ -18,13 +18,15 @@ from devplugin.config.named import DEFAULT
 from devplugin.config.reader import check_size
 from devplugin.model import InputError
 from devplugin.model.errors import printable
-from devplugin.tools.migrate import nvidia, sections
+from devplugin.tools.migrate import nvidia
+from devplugin.tools.migrate.gpus import gpus_section, health_section
 from devplugin.tools.migrate.inputs import Inputs
-from devplugin.tools.migrate.values import Notes
+from devplugin.tools.migrate.nics import nics_section
+from devplugin.tools.migrate.values import Notes, Value
 
 _LEFT_OFF = (
-    "false, because the input has no config of {}'s, and another plugin may still serve the "
-    "{}. Once none does, remove it."
+    "false, because the input has no settings of {}, and another plugin may still serve the {}. "
+    "Once none does, remove it."
 )
 _SOURCE = "the imported config"
 
@@ -46,29 +48,27 @@ def translate(files: Mapping[str, str]) -> Imported:
     if inputs.skipped:
         notes.add("Left out, as holding no settings of either plugin", ", ".join(inputs.skipped))
     sources = ", ".join(files)
-    has_nvidia = bool(inputs.nvidia_files or inputs.environment)
-    if not has_nvidia and not inputs.mellanox_file:
-        raise InputError(f"{sources}: no settings; give NVIDIA's, or Mellanox's config.json")
+    environment, nics = inputs.environment(), nics_section(inputs.nic_plugins, notes)
+    has_nvidia = bool(inputs.nvidia_files or environment)
+    if not has_nvidia and not nics:
+        why = " ".join(notes) or "give NVIDIA's, or a NIC plugin's config.json"
+        raise InputError(f"{sources}: no settings; {why}")
 
     base = Config(gpus=Gpus(enabled=False), nics=Nics(enabled=False))
-    if inputs.mellanox_file:
-        nics = sections.nics_section(inputs.mellanox_file, inputs.mellanox_cdi, notes)
-        base = inputs.mellanox_file.build(replace, base, nics=nics)
+    if nics:
+        base = Value(None, sources).build(replace, base, nics=nics)
     else:
-        notes.add("nics.enabled", _LEFT_OFF.format("Mellanox", "NICs"))
+        notes.add("nics.enabled", _LEFT_OFF.format("a NIC plugin", "NICs"))
     if not has_nvidia:
-        notes.add("gpus.enabled", _LEFT_OFF.format("NVIDIA", "GPUs"))
+        notes.add("gpus.enabled", _LEFT_OFF.format("NVIDIA's plugin", "GPUs"))
         return _imported({DEFAULT: base}, notes)
 
     configs = {}
-    for name, file in nvidia.with_default(inputs.nvidia_files, inputs.environment, notes).items():
-        settings = nvidia.in_force(file, inputs.environment, notes)
-        gpus = sections.gpus_section(settings, notes)
-        health = sections.health_section(settings, notes)
-        try:
-            configs[name] = replace(base, gpus=gpus, health=health)
-        except ValueError as error:
-            raise InputError(f"{sources}: {error}") from None
+    for name, file in nvidia.with_default(inputs.nvidia_files, environment, notes).items():
+        settings = nvidia.in_force(file, environment, notes)
+        gpus = gpus_section(settings, notes)
+        health = health_section(settings, notes)
+        configs[name] = Value(None, sources).build(replace, base, gpus=gpus, health=health)
     return _imported(configs, notes)
 
 

@@ -73,6 +73,7 @@ SETTINGS = (
     Setting("CONFIG_FILE", "config-file"),
     Setting("CDI_FEATURE_FLAGS", "cdi-feature-flags", repeats=True),
     Setting("CDI_DISABLE_HOOKS", "cdi-disable-hooks", repeats=True),
+    Setting("NVIDIA_VISIBLE_DEVICES"),
     Setting("DP_DISABLE_HEALTHCHECKS"),
     Setting("DP_ENABLE_HEALTHCHECKS"),
     # Those of its config-manager.
@@ -99,11 +100,16 @@ class Environment(NamedTuple):
         return self.flags.get(name) or self.variables.get(name) or Value(None, name)
 
 
-def is_config(document: Value) -> bool:
-    return isinstance(document.data, dict) and (
-        any(document[key] for key in ("flags", "sharing", "imex"))
-        or bool(re.fullmatch(r"[vV]\d+", str(document["version"].data)))
-    )
+def is_config(mapping: Value, is_whole: bool) -> bool:
+    """Whether a mapping is NVIDIA's config: by a key that only that has, or else, if the mapping
+    `is_whole`, by its lack of foreign keys. Many programs' files say `version: v1`.
+    """
+    if any(mapping.at(key) for key in ("flags.plugin", *_KEYS) if "." in key):
+        return True
+    has_version = re.fullmatch(r"[vV]\d+", str(mapping["version"].data))
+    is_foreign = mapping.others(key.partition(".")[0] for key in _KEYS)
+    is_hinted = has_version or mapping["flags"] or mapping["sharing"]
+    return is_whole and bool(is_hinted) and not is_foreign
 
 
 def from_variables(variables: Mapping[str, Value], source: str, notes: Notes) -> dict[str, Value]:
@@ -190,7 +196,9 @@ def with_default(
         notes.add(label, f"{label.text()} is not read; copy each node's value to {NVIDIA_LABEL}.")
     if not files:
         if (path := environment.get("CONFIG_FILE")).text():
-            notes.add(path, "that file was not given, so its settings, such as sharing, are lost.")
+            notes.add(
+                path, "that file or ConfigMap was not given, so settings such as sharing are lost."
+            )
         return {DEFAULT: _NO_FILE}
 
     strategies = environment.get("FALLBACK_STRATEGIES").words()

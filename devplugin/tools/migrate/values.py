@@ -1,9 +1,8 @@
 """Another program's YAML or JSON, as values that know where they stand."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import yaml
@@ -52,6 +51,26 @@ class Value:
         if len(found) > 1:
             raise found[1].error("given twice; keep one")
         return found[0] if found else Value(None, self.source, self.line, _below(self.path, key))
+
+    def at(self, path: str) -> "Value":
+        """Looks up `a.b.c`. This may be any program's file, so other shapes give an empty value."""
+        found = self
+        for key in path.split("."):
+            is_mapping = isinstance(found.data, dict)
+            found = (found if is_mapping else replace(found, data=None))[key]
+        return found
+
+    def plain(self) -> object:
+        """The data alone, without the places."""
+        if isinstance(self.data, dict):
+            return {key: value.plain() for key, value in self.data.items()}
+        return [item.plain() for item in self.data] if isinstance(self.data, list) else self.data
+
+    def agree(self, other: "Value | None") -> "Value":
+        """Returns this value, unless `other` gives the same setting a different one."""
+        if other and str(other.plain()).strip() != str(self.plain()).strip():
+            raise self.error(f"{other.source} gives it another value; keep one")
+        return self
 
     @property
     def name(self) -> str:
@@ -106,31 +125,37 @@ class Value:
             raise self.error(f"expected a whole number, {least} or more; found {self.text()!r}")
         return int(text)
 
+    def others(self, known: Iterable[str]) -> dict[str, "Value"]:
+        """The pairs whose key is not `known`, in any letter case."""
+        folded = {key.lower() for key in known}
+        return {key: value for key, value in self.pairs().items() if key.lower() not in folded}
+
     def note_others(self, known: Iterable[str], notes: Notes) -> None:
         """Adds a note for each key that is not `known`."""
-        folded = {key.lower() for key in known}
-        for key, value in self.pairs().items():
-            if key.lower() not in folded:
-                notes.add(value, "an unknown key; left out.")
+        for value in self.others(known).values():
+            notes.add(value, "an unknown key; left out.")
 
 
-def documents(text: str, source: str) -> list[Value]:
-    """Parses YAML or JSON into its documents, without the empty ones."""
+def documents(text: str, source: str, count: Iterator[int]) -> list[Value]:
+    """Parses YAML or JSON into its documents, without the empty ones.
+
+    `count` numbers the values, so that one limit holds for a file and all the texts inside it.
+    """
     text = text.replace("\N{NO-BREAK SPACE}", " ")
     try:
-        return _documents(text, source)
+        return _documents(text, source, count)
     except InputError:
         if "\t" not in text:
             raise
     texts = (text.expandtabs(width) for width in (2, 4, 8))  # PyYAML refuses tabs, even in JSON
-    return one_reading(lambda spaced: _documents(spaced, source), texts, source)
+    return one_reading(lambda spaced: _documents(spaced, source, count), texts, source)
 
 
-def _documents(text: str, source: str) -> list[Value]:
+def _documents(text: str, source: str, count: Iterator[int]) -> list[Value]:
     parts = re.split(r"(?m)^---(?=\s|$)", text)
     if len(parts) > MAX_DOCUMENTS:
         raise InputError(f"{source}: more than the limit of {MAX_DOCUMENTS} YAML documents")
-    found, lines, count = [], 0, itertools.count()
+    found, lines = [], 0
 
     def convert(node: yaml.Node, path: str, depth: int) -> Value:
         line = node.start_mark.line + 1

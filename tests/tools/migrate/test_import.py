@@ -202,7 +202,7 @@ def test_the_mps_root_is_carried_over():
         ("NVIDIA_DRIVER_ROOT=/run/d", "`driverRoot: /run/d`"),
         ("DEVICE_DISCOVERY_STRATEGY=tegra", "tegra is not supported"),
         ("DEVICE_LIST_STRATEGY=cdi-cri", "CDI specs"),
-        ("CONFIG_FILE=/c.yaml", "that file was not given"),
+        ("CONFIG_FILE=/c.yaml", "that file or ConfigMap was not given"),
         ("MIG_STRATGY=x\nNVIDIA_X=1", "left out: MIG_STRATGY, NVIDIA_X."),
         (pod("--verbose"), "'--verbose' is no flag"),
         (manager(NODE_LABEL="a/b"), "a/b is not read"),
@@ -244,7 +244,7 @@ def test_a_value_that_is_elsewhere_is_named_and_a_foreign_one_is_never_shown():
         (["MIG_STRATEGY=none", "MIG_STRATEGY=mixed"], "file0 gives it another value"),
         ([pod("--mig-strategy")], "needs a value"),
         ([pod(), pod()], "for a second time"),
-        ([MELLANOX, MELLANOX], "import one at a time"),
+        ([MELLANOX, rdma()], "import one at a time"),
         ([sliced({"name": "gpu", "replicas": 1})], "2 or more"),
         ([rdma(selectors={"drivers": ["x"]})], "either `selectors` or `devices`"),
         ([rdma(resourcePrefix="nvidia.com", resourceName="gpu")], "both named 'nvidia.com/gpu'"),
@@ -308,7 +308,7 @@ def test_whatever_the_two_plugins_accept_gives_a_config_that_loads(files, manife
 @settings(max_examples=40)
 @given(TEXT)
 def test_text_cannot_leave_its_comment(text):
-    hostile = translate({f"file{text}": json.dumps({"version": "v1", f"key{text}": 1})})
+    hostile = translate({f"file{text}": json.dumps({"flags": {"plugin": {}}, f"key{text}": 1})})
     assert check(hostile.yaml) == check(imported("version: v1").yaml)
     assert all(note.isprintable() for note in hostile.notes)
 

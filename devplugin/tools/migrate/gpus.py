@@ -1,19 +1,18 @@
-"""Builds our config's `gpus` and `health` from NVIDIA's settings, and `nics` from Mellanox's."""
+"""Builds our config's `gpus` and `health` from the settings of NVIDIA's plugin."""
 
 import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from devplugin.config import GpuHandover, Gpus, Health, NicPool, Nics, Selector, TimeSlicing, Xids
+from devplugin.config import GpuHandover, Gpus, GpuSelector, Health, TimeSlicing, Xids
 from devplugin.config.gpus import MIG_PREFIX, MOST_MPS_REPLICAS
-from devplugin.config.section import repeated
-from devplugin.model import LinkLayer
 from devplugin.tools.migrate.nvidia import NO_EFFECT
 from devplugin.tools.migrate.values import Notes, Value
 
 _InForce = Mapping[str, Value]
 _MAX_REPLICAS = 256
+_UUID_LENGTH = 40  # with its `GPU-`; the runtime also takes a unique beginning
 _WAYS = "envvar", "volume-mounts", "cdi-annotations", "cdi-cri"
 _FOR_CDI = "left out; devplugin writes no CDI specs for GPUs, so give it to nvidia-ctk."
 
@@ -50,18 +49,6 @@ _LEFT_OUT_IF_ON = {
     "FAIL_ON_INIT_ERROR": "left out. Without NVML, devplugin keeps running and tries again.",
 }
 
-_MAX_SHARES = 10_000
-_LINK_TYPES = {"ether": LinkLayer.ETHERNET, "infiniband": LinkLayer.INFINIBAND}
-_SELECTORS = "vendors", "deviceIDs", "drivers", "ifNames", "linkTypes"
-_DIFFERENCES = (
-    "Mellanox's plugin set the matched interfaces up when it started, and devplugin does not. "
-    "Have the host bring them up: a NIC whose link is down counts as unhealthy.",
-    "Mellanox's plugin handed over the umad and issm nodes, with which a pod can manage the "
-    "fabric, so these are kept. NCCL needs neither: to drop them, remove `nics.umad` and "
-    "`nics.issm`.",
-    "Mellanox's plugin set no variables. To keep NCCL_IB_HCA unset, add `nics.env.nccl: false`.",
-)
-
 
 def gpus_section(settings: _InForce, notes: Notes) -> Gpus:
     """Translates the settings in force in NVIDIA's plugin."""
@@ -79,7 +66,37 @@ def gpus_section(settings: _InForce, notes: Notes) -> Gpus:
     block = sharing["mps"] or sharing["timeSlicing"]
     sliced = _time_slicing(block, policy, gpus, notes)
     gpus = sharing.build(Gpus, mig=gpus.mig, handover=gpus.handover, time_slicing=sliced)
-    return _with_mps(settings, gpus, notes) if sharing["mps"] else gpus
+    gpus = _with_mps(settings, gpus, notes) if sharing["mps"] else gpus
+    visible = settings["NVIDIA_VISIBLE_DEVICES"]
+    include = _visible(visible, notes)
+    return visible.build(lambda: replace(gpus, include=include))
+
+
+def _visible(value: Value, notes: Notes) -> tuple[GpuSelector, ...]:
+    """Selects the GPUs that the plugin's own container was given, for it offered no others."""
+    devices = [word.text().rpartition("=")[2] for word in value.words()]  # a CDI name has a `=`
+    if not devices or "all" in map(str.lower, devices):
+        return ()
+    if devices[0].lower() in ("void", "none") or devices[0].startswith("/"):
+        notes.add(value, "names no GPU, so the plugin got its own in another way; all are offered.")
+        return ()
+    names, uuids = [], []
+    for device in devices:
+        if index := re.fullmatch(r"([0-9]{1,4})(:[0-9]+)?", device):
+            names.append(f"GPU{int(index[1])}")
+            if index[2]:
+                notes.add(value, f"{device} is one MIG instance, but all of its GPU is offered.")
+        elif re.fullmatch(r"GPU-[-0-9a-f]+", device, re.IGNORECASE):
+            uuids.append(device if len(device) >= _UUID_LENGTH else f"{device}*")
+        else:
+            raise value.error(f"{device!r} is no GPU's index or UUID; name the GPU by either")
+    notes.add(
+        value,
+        "only these GPUs are offered. A privileged plugin saw the others too; if yours was, "
+        "remove `gpus.include`.",
+    )
+    by_name = [GpuSelector(name=tuple(dict.fromkeys(names)))] if names else []
+    return (*by_name, *([GpuSelector(uuid=tuple(uuids))] if uuids else []))
 
 
 def _with_mps(settings: _InForce, gpus: Gpus, notes: Notes) -> Gpus:
@@ -236,71 +253,3 @@ def _xids(value: Value, notes: Notes) -> set[int] | None:
         else:
             notes.add(value, f"{word!r} is no Xid, so {NO_EFFECT}")
     return numbers
-
-
-def nics_section(file: Value, cdi: bool, notes: Notes) -> Nics:
-    """Translates the config.json of Mellanox's shared RDMA plugin."""
-    file.note_others(("configList", "periodicUpdateInterval"), notes)
-    if interval := file["periodicUpdateInterval"]:
-        notes.add(interval, "left out; NICs are always followed as they come and go.")
-    entries = file["configList"]
-    if not entries.items():
-        raise entries.error("empty; list at least one resource")
-    pools = tuple(pool for entry in entries.items() if (pool := _pool(entry, notes)))
-    if twice := repeated(pool.resource for pool in pools):
-        raise entries.error(f"two resources are both named {twice!r}; rename one")
-    for difference in _DIFFERENCES:
-        notes.add(file, difference)
-    via = "cdi-annotations" if cdi else "device-specs"
-    return entries.build(Nics, pools=pools, via=via, umad=True, issm=True)
-
-
-def _pool(entry: Value, notes: Notes) -> NicPool | None:
-    keys = "resourceName", "resourcePrefix", "rdmaHcaMax", "selectors", "devices"
-    entry.note_others(keys, notes)
-    if not (name := entry["resourceName"].text()):
-        raise entry["resourceName"].error("missing; name the resource that pods ask for")
-    resource = f"{entry['resourcePrefix'].text() or 'rdma'}/{name}"
-    slots = entry["rdmaHcaMax"]
-    if not slots.number():
-        notes.add(slots, f"0, so no pod could have {resource}; the resource is left out.")
-        return None
-    if slots.number() > _MAX_SHARES:
-        notes.add(slots, f"cut to the limit of {_MAX_SHARES}.")
-    return entry.build(
-        NicPool,
-        resource=resource,
-        mode="pool",
-        shares=min(slots.number(), _MAX_SHARES),
-        include=(_selector(entry, notes),),
-    )
-
-
-def _selector(entry: Value, notes: Notes) -> Selector:
-    selectors, devices = entry["selectors"], entry["devices"].items()
-    selectors.note_others(_SELECTORS, notes)
-    vendors, models, drivers, netdevs, links = (selectors[key].items() for key in _SELECTORS)
-    if bool(devices) == any((vendors, models, drivers, netdevs, links)):
-        raise entry.error("give either `selectors` or `devices`, as Mellanox's plugin demands")
-    for value in *vendors, *models, *links:
-        if value.text() != value.text().lower().removeprefix("0x"):
-            notes.add(value, "spelled so, it matched no NIC in Mellanox's plugin; now it does.")
-    return entry.build(
-        Selector,
-        netdev=tuple(map(_literal, devices or netdevs)),
-        vendor=tuple(value.text().lower() for value in vendors),
-        model=tuple(value.text().lower() for value in models),
-        driver=tuple(map(_literal, drivers)),
-        link_layer=tuple(_LINK_TYPES[_named(link).choice(*_LINK_TYPES)] for link in links),
-    )
-
-
-def _named(value: Value) -> Value:
-    if not value.text():
-        raise value.error("empty; remove it")
-    return value
-
-
-def _literal(value: Value) -> str:
-    """Escapes a name for a selector, since Mellanox's plugin knows no patterns."""
-    return re.sub(r"[*?[]", r"[\g<0>]", _named(value).text())
