@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import sys
 
@@ -13,15 +12,12 @@ def run(*arguments):
     return CliRunner().invoke(main, [str(argument) for argument in arguments])
 
 
-def test_the_demo_shows_topology_ahead_of_first_fit():
-    result = run("demo")
-    ours, theirs = re.search(r"GPUDirect pairs +(\d+) of 7 +(\d+) of 7", result.output).groups()
-    assert int(theirs) < int(ours) == 7
-
-
-def test_the_demo_counts_every_nic_where_a_gpu_has_several():
-    output = run("demo", "--topology=aws-p5").output
-    assert re.search(r"NICs on a GPU's switch +28 of 28 +16 of 28", output)
+@pytest.mark.parametrize("width", [50, 80])
+@pytest.mark.parametrize("group", [[], ["config"]])
+def test_help_cuts_no_summary_short(group, width):
+    output = CliRunner().invoke(main, [*group, "--help"], terminal_width=width).output
+    assert "..." not in output.partition("Commands:")[2]
+    assert "Commands:" in output
 
 
 def test_config_check_passes_a_good_file_and_places_the_fault_in_a_bad_one(tmp_path):

@@ -14,6 +14,17 @@ def test_the_api_server_accepts(cluster, path):
     assert "(server dry run)" in cluster.kubectl(*dry_run, namespaced=False)
 
 
+def test_the_readmes_pod_runs_as_written_but_for_its_image(plugin, pods):
+    text = (DEPLOY.parent / "README.md").read_text()
+    pod = yaml.safe_load(text.partition("```yaml")[2].partition("```")[0])
+    pod["metadata"]["namespace"] = plugin.cluster.namespace
+    pod["spec"]["containers"][0]["image"] = plugin.cluster.image
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "runc"}
+    plugin.cluster.create(runtime | {"metadata": {"name": "nvidia"}})
+    [name] = pods.submit(pod)
+    assert pods.output(name).count("mlx5_") == 4
+
+
 def test_the_api_server_accepts_the_mps_daemon(cluster):
     pool = {"resource": "nvidia.com/gpu", "mode": "mps", "replicas": 2}
     values = {"mps": {"daemon": "chart"}, "configs": {"mps": {"gpus": {"pools": [pool]}}}}

@@ -1,23 +1,22 @@
-"""Admits the same pods under several strategies, with the real `serve` as a child process."""
+"""Admits the same pods under several configs, with the real `serve` as a child process."""
 
 import asyncio
 import contextlib
-import json
 import math
 import os
 import random
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from devplugin.config import Config
 from devplugin.model import ContainerSpec, PodName, PodSpec
 from devplugin.tools.simulator.apiserver import ApiServer
 from devplugin.tools.simulator.kubelet import Kubelet
-
-_GPU, _NIC = Config().gpus.resource, Config().nics.resource
 
 
 class DemoPod(NamedTuple):
@@ -51,27 +50,28 @@ def workload(gpus: int, nics: int) -> list[DemoPod]:
     return pods or [DemoPod("storage", 0, 1)][:nics]
 
 
-async def placements(topology: str, strategy: str, pods: Sequence[DemoPod]) -> list[list[str]]:
-    """Admits the pods on a fresh node, and returns the IDs of the devices that each gets."""
+async def placements(
+    topology: str, config: Config, limits: Mapping[str, Mapping[str, int]]
+) -> list[list[str]]:
+    """Admits pods, given as their limits by name, and returns the IDs that each gets."""
     placed = []
-    async with _node(topology, strategy) as kubelet:
-        for pod in pods:
-            wants = {name: count for name, count in ((_GPU, pod.gpus), (_NIC, pod.nics)) if count}
+    async with _node(topology, config) as kubelet:
+        for name, wants in limits.items():
             for resource in wants:
                 await kubelet.wait_for(resource)
             containers = (ContainerSpec(name="main", wants=wants),)
-            spec = PodSpec(name=PodName("demo", pod.name), uid=pod.name, containers=containers)
+            spec = PodSpec(name=PodName("demo", name), uid=name, containers=containers)
             got = (await kubelet.admit(spec))["main"].ids
             placed.append([device for resource in wants for device in got[resource]])
     return placed
 
 
 @contextlib.asynccontextmanager
-async def _node(topology: str, strategy: str) -> AsyncIterator[Kubelet]:
+async def _node(topology: str, config: Config) -> AsyncIterator[Kubelet]:
     # A socket's path is limited to 107 bytes, which a long TMPDIR would use up.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         root = Path(folder)
-        (root / "config.yaml").write_text(json.dumps({"strategy": strategy}))
+        (root / "config.yaml").write_bytes(msgspec.yaml.encode(config))
         async with (
             ApiServer(root / "kubeconfig") as api,
             Kubelet(root, random.Random(1), api) as kubelet,
@@ -79,6 +79,7 @@ async def _node(topology: str, strategy: str) -> AsyncIterator[Kubelet]:
             plugin = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "devplugin", "serve", "--topology", topology),
                 *("--config", root / "config.yaml", "--kubelet-dir", root, "--state-dir", root),
+                *("--cdi-dir", root / "cdi", "--devinfo-dir", root / "devinfo"),
                 *("--kubeconfig", api.kubeconfig, "--node-name", api.node_name),
                 env={k: v for k, v in os.environ.items() if not k.startswith("DEVPLUGIN_")},
                 stderr=asyncio.subprocess.DEVNULL,
