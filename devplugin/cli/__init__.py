@@ -32,7 +32,8 @@ class _Commands(click.Group):
             return None
         module, name = ("control", cmd_name) if cmd_name in _IN_CONTROL else (cmd_name, "command")
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        command.short_help = (command.help or "").partition("\n\n")[0]  # click would cut it to fit
+        for each in (command, *getattr(command, "commands", {}).values()):
+            each.short_help = (each.help or "").partition("\n\n")[0]  # click would cut it to fit
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -116,13 +116,18 @@ ALL_MIG = with_mig(HGX, {gpu.name: ["7g.80gb"] for gpu in HGX.gpus})
         (replace(HGX, nics=()), "{}", "nothing to gain .* no RDMA NIC.* `lstopo --of xml`"),
         (Machine.build(nics=HGX.nics), "{}", "nothing to gain in placement: it shows no GPU.$"),
         (MACHINES["gb200"](), "{}", r"loses 2\d% of its same-NUMA .* shows no GPUDirect pair"),
-        (MACHINES["pcie-bridged"](), "{}", "The NUMA policy alone does as well"),
         (HGX, "nics: {pools: [{mode: pool, shares: 8}]}", "^none, .* every NIC is shared"),
         (ALL_MIG, "gpus: {mig: single}", "^none, .* every GPU is shared, split"),
     ],
 )
 def test_the_verdict_says_why_there_is_little_or_nothing_to_gain(machine, config, words):
     assert re.search(words, verdict(*played(machine, config)))
+
+
+def test_the_verdict_says_where_a_numa_policy_is_enough():
+    assert "NUMA policy alone does as well" in verdict(
+        *played(MACHINES["pcie-bridged"](), pods=PODS)
+    )
 
 
 def test_the_verdict_is_on_the_configs_strategy():

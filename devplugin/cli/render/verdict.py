@@ -105,8 +105,8 @@ def _unseen(offer: Offer, measures: list[str]) -> Iterator[str]:
     """What the machine may have although its file does not show it."""
     if offer.machine.gpus and not offer.machine.nics:
         yield (
-            "Its topology shows no RDMA NIC. If there are some, as with EFA on AWS, give the output "
-            "of `lstopo --of xml` instead."
+            "Its topology shows no RDMA NIC. If there are some, as with EFA on AWS, give the "
+            "output of `lstopo --of xml` instead."
         )
     elif offer.machine.gpus and "gpudirect_pairs" not in measures:
         yield (
