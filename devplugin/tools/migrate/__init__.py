@@ -28,6 +28,7 @@ _LEFT_OFF = (
     "false, because the input has no settings of {}, and another plugin may still serve the {}. "
     "Once none does, remove it."
 )
+_MIG = "needs the chart's `migMonitor: true`. If no GPU is partitioned, remove it instead."
 _SOURCE = "the imported config"
 
 
@@ -45,10 +46,10 @@ def translate(files: Mapping[str, str]) -> Imported:
     inputs = Inputs(notes)
     for path, text in files.items():
         inputs.add(path, text)
+    environment = inputs.environment()
     if inputs.skipped:
         notes.add("Left out, as holding no settings of either plugin", ", ".join(inputs.skipped))
-    sources = ", ".join(files)
-    environment, nics = inputs.environment(), nics_section(inputs.nic_plugins, notes)
+    sources, nics = ", ".join(files), nics_section(inputs.nic_plugins, notes)
     has_nvidia = bool(inputs.nvidia_files or environment)
     if not has_nvidia and not nics:
         why = " ".join(notes) or "give NVIDIA's, or a NIC plugin's config.json"
@@ -69,6 +70,8 @@ def translate(files: Mapping[str, str]) -> Imported:
         gpus = gpus_section(settings, notes)
         health = health_section(settings, notes)
         configs[name] = Value(None, sources).build(replace, base, gpus=gpus, health=health)
+    if any(config.gpus.mig != "none" for config in configs.values()):
+        notes.add("gpus.mig", _MIG)
     return _imported(configs, notes)
 
 

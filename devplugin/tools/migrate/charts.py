@@ -90,8 +90,9 @@ POLICY = Chart(
 OPERATOR = POLICY._replace(defaults={**POLICY.defaults, "MIG_STRATEGY": "single"})
 
 _GUESSED = (
-    "the GPU Operator's defaults are taken to be those of 25.10 and newer. It settles the driver's "
-    "folder, GDS and GDRCopy on each node, so import the running plugin's environment too."
+    "the GPU Operator's defaults are taken to be those of 25.10 and newer, where CDI is on. Older "
+    "ones differ, and it settles the driver's folder, GDS and GDRCopy on each node, so import the "
+    "running plugin's DaemonSet or environment too."
 )
 
 
@@ -132,7 +133,7 @@ def _given(chart: Chart, values: Value, notes: Notes) -> dict[str, Value]:
     """The variables that these values set. The other keys of the plugin's pod get a note."""
     given = {name: value for name, key in chart.variables.items() if (value := values.at(key)).data}
     if chart is not PLUGIN:
-        pod = values["devicePlugin"].others(("enabled", "env", "config", "mps"))
+        pod = values["devicePlugin"].others(("enabled", "env", "args", "config", "mps"))
     else:
         pod = values.others(key.partition(".")[0] for key in chart.variables.values())
         if isinstance(values["deviceListStrategy"].data, list) and "DEVICE_LIST_STRATEGY" in given:
@@ -144,7 +145,7 @@ def _given(chart: Chart, values: Value, notes: Notes) -> dict[str, Value]:
 
 
 def _by_the_operator(found: dict[str, Value], specs: list[Value], notes: Notes) -> dict[str, Value]:
-    """Adds what the Operator derives from its switches, and then `devicePlugin.env`, which wins."""
+    """Adds what the Operator derives from its switches, then the plugin's `env` and `args`."""
     if not found.pop("driver").is_on():
         del found["NVIDIA_DRIVER_ROOT"]
     if (cdi := found.pop("cdi")).is_on():
@@ -157,4 +158,6 @@ def _by_the_operator(found: dict[str, Value], specs: list[Value], notes: Notes) 
     for entry in entries:
         name = entry["name"].text()
         env[name] = replace(entry["value"], path=name).agree(env.get(name))
-    return found | nvidia.from_variables(env, specs[0].source, notes)
+    arguments = [argument for spec in specs for argument in spec.at("devicePlugin.args").items()]
+    variables = nvidia.from_variables(env, specs[0].source, notes)
+    return found | variables | nvidia.from_arguments(arguments, notes)

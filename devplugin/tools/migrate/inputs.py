@@ -18,7 +18,7 @@ from devplugin.tools.migrate.values import Notes, Value, documents
 
 _EXPECTED = (
     "give their config files, KEY=value lines, ConfigMaps or DaemonSets, an Operator's policy, or "
-    "what `helm get values --all` prints"
+    "what `helm get values --all` prints. A release's value files and parameters are not followed"
 )
 _MAX_TEXT_DEPTH = 4
 _ECHOES = "metadata", "status"  # where kubectl and controllers keep copies of a manifest
@@ -38,7 +38,8 @@ class Inputs:
         self.skipped: list[str] = []
         self._process: nvidia.Environment | None = None
         self._chart_values: list[tuple[charts.Chart, Value]] = []
-        self._has_nvidia_pod = False
+        self._nvidia_pod: list[Value] = []
+        self._variable_maps: list[Value] = []
         self._notes = notes
 
     def add(self, path: str, text: str) -> None:
@@ -53,11 +54,27 @@ class Inputs:
 
     def environment(self) -> nvidia.Environment | None:
         """What NVIDIA's plugin is started with. What it is seen to have beats what a chart says."""
+        for config_map in self._variable_maps:
+            self._take_variables(config_map)
         if not self._chart_values:
             return self._process
         seen = self._process or nvidia.Environment({}, {})
         implied = charts.variables(self._chart_values, self._notes)
         return seen._replace(variables=implied | seen.variables)
+
+    def _take_variables(self, config_map: Value) -> None:
+        """Takes a ConfigMap of variables, unless the plugin is known not to use it.
+
+        Workloads set `NVIDIA_VISIBLE_DEVICES` and `CONFIG_FILE` too.
+        """
+        name, data = config_map.at("metadata.name").text(), config_map["data"]
+        is_alone = not self._nvidia_pod and not self._chart_values
+        if is_alone or name in processes.config_maps(self._nvidia_pod):
+            self._notes.add(data.source, f"ConfigMap {name} is taken as the plugin's variables.")
+            entries = {key: replace(value, path=key) for key, value in data.pairs().items()}
+            self._variables(entries, data.source)
+        else:
+            self.skipped.append(f"ConfigMap {name}")
 
     # Each of the methods below returns whether it found any settings. `depth` counts the texts
     # around a value, and `key` is the one that it stands under, or its file's name.
@@ -96,11 +113,11 @@ class Inputs:
         elif kind.lower() == "clusterpolicy" and "nvidia.com" in manifest["apiVersion"].text():
             used = self._chart(charts.POLICY, manifest["spec"], depth)
         elif kind.lower() == "configmap" and data.pairs().keys() & nvidia.VARIABLES.keys():
-            entries = {key: replace(value, path=key) for key, value in data.pairs().items()}
-            used = self._variables(entries, data.source)  # one for `envFrom`
+            self._variable_maps.append(manifest)
+            used = True
         else:
             used = self._below(manifest, "", depth)
-        if not used:  # name the whole, and not each of its parts
+        if not used and not manifest["items"]:  # name the whole, and not each of its parts
             self.skipped[before:] = [f"{kind} {manifest.at('metadata.name').data or ''}".strip()]
         return used
 
@@ -148,9 +165,9 @@ class Inputs:
     def _pod(self, manifest: Value) -> bool:
         pod = processes.containers(manifest)
         if environment := processes.nvidia_environment(pod, self._notes):
-            if self._has_nvidia_pod:
+            if self._nvidia_pod:
                 raise manifest.error("NVIDIA's plugin for a second time; import one at a time")
-            self._has_nvidia_pod = True
+            self._nvidia_pod = pod
             self._merge(environment)
         return sum(plugin.take_pod(pod) for plugin in self.nic_plugins) > 0 or bool(environment)
 

@@ -12,6 +12,7 @@ from devplugin.tools.migrate.values import Notes, Value
 _PLUGIN = "nvidia-device-plugin"
 _SHELLS = "sh", "bash"
 _FOR_THE_MANAGER = "DEFAULT_CONFIG", "FALLBACK_STRATEGIES", "NODE_LABEL"
+_REFERENCES = {"envFrom": "configMapRef.name", "env": "valueFrom.configMapKeyRef.name"}
 _CURE = "If it sets any of NVIDIA's settings, also give the running plugin's environment."
 
 _START = r"(?:(?:export|declare[ \t]+-x)[ \t]+)?"
@@ -45,6 +46,16 @@ def nvidia_environment(pod: list[Value], notes: Notes) -> nvidia.Environment | N
         nvidia.from_variables(variables, plugin.source, notes),
         nvidia.from_arguments(arguments, notes),
     )
+
+
+def config_maps(pod: list[Value]) -> set[str]:
+    """The names of the ConfigMaps from which a pod takes variables."""
+    return {
+        entry.at(reference).text()
+        for container in pod
+        for key, reference in _REFERENCES.items()
+        for entry in container[key].items()
+    }
 
 
 def flags_of(pod: list[Value], *names: str) -> dict[str, Value] | None:

@@ -232,7 +232,7 @@ def test_kubectls_copy_of_a_manifest_is_not_read_again():
         ({"config": {"name": "mine"}}, "ConfigMap was not given"),
         (manifest("HelmRelease", values=VALUES, valuesFrom=[{}]), "valuesFrom: not followed"),
         (config_map(a=SLICED, b=json.dumps(MIG_PARTED)), "either plugin: file0/b"),
-        (policy(), "import the running plugin's environment too"),
+        (policy(), "import the running plugin's DaemonSet or environment too"),
         ({"resourceList": [sriov(pKeys=["0x1"])]}, "selects by pKeys"),
         ({"resourceList": [sriov(needVhostNet=True)]}, "needVhostNet: has no counterpart"),
         ({"resourceList": [sriov(vendors=["15b3"])]}, "default route is no longer kept out"),
@@ -262,3 +262,38 @@ def test_a_wrapper_that_cannot_be_read_is_refused_with_the_cause(inputs, message
     with pytest.raises(InputError) as refused:
         imported(*inputs)
     assert message in str(refused.value)
+
+
+VARIABLES = {
+    "kind": "ConfigMap",
+    "metadata": {"name": "env"},
+    "data": {"NVIDIA_VISIBLE_DEVICES": "0"},
+}
+
+
+def plugin_with(**container):
+    return manifest("Pod", containers=[{"name": "nvidia-device-plugin", **container}])
+
+
+@pytest.mark.parametrize("plugin", [plugin_with(), policy(), VALUES])
+def test_a_config_map_of_variables_that_the_plugin_does_not_use_hides_no_gpu(plugin):
+    assert tree(VARIABLES, plugin) == tree(plugin)
+    assert "no settings of either plugin: ConfigMap env" in notes(plugin, VARIABLES)
+
+
+def test_a_config_map_of_variables_counts_if_the_plugin_names_it_or_is_not_given():
+    plugin = plugin_with(envFrom=[{"configMapRef": {"name": "env"}}])
+    assert (
+        tree(VARIABLES, plugin)["gpus"]
+        == tree(VARIABLES)["gpus"]
+        == {"include": [{"name": ["GPU0"]}]}
+    )
+    assert "ConfigMap env is taken as the plugin's" in notes(VARIABLES)
+
+
+def test_the_policys_arguments_beat_its_variables_and_mig_names_the_charts_switch():
+    env = [{"name": "MIG_STRATEGY", "value": "single"}]
+    given = policy(devicePlugin={"env": env, "args": ["--mig-strategy=mixed"]})
+    assert tree(given)["gpus"]["mig"] == "mixed"
+    assert "migMonitor: true" in notes(given)
+    assert "migMonitor" not in notes(policy())
