@@ -52,8 +52,8 @@ def command(context: click.Context, topology: str, strategy: str, config: Path |
 
     console, machine = Console(highlight=False, markup=False, emoji=False), offer.machine
     has = f"{counted(len(machine.gpus), 'GPU')} and {counted(len(machine.nics), 'RDMA NIC')}"
-    offers = f"Pods can have {offer.size.gpus} and {offer.size.nics} of them for their own."
-    console.print(f"{printable(topology)}: {has}. {offers}")
+    shared_out = " and ".join(f"{n} {name}" for name, n in offer.wants(*offer.size).items())
+    console.print(f"{printable(topology)}: {has}. The pods here share out {shared_out or 'none'}.")
     for warning in offer.resources.warnings:
         console.print(*hanging("Warning: ", warning, console.width), sep="\n", style="yellow")
     if pods := workload(*offer.size):

@@ -1,5 +1,6 @@
 import random
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from devplugin.config import Config, loads
 from devplugin.model import Distance, Machine, Snapshot
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
-from devplugin.tools.simulator.churn import PODS, Offer, Size, play, stream
+from devplugin.tools.simulator.churn import PODS, Offer, Size, Totals, play, stream
 from devplugin.topology.builtin import MACHINES
 from tests.cli.test_commands import run
 from tests.support.machines import random_machine, with_mig
@@ -42,16 +43,16 @@ def test_the_demo_ends_with_the_verdict_that_the_docs_give():
     separate, possible, policy = map(int, row.groups())
     assert f"GPUDirect pairs {separate} {policy} {possible} {possible}" in output
     assert output.endswith(
-        f"Verdict: this machine loses {1 - separate / possible:.0%} of its GPUDirect pairs and 0% "
-        f"of its NVLinks under separate plugins, {1 - policy / possible:.0%} and 0% with a NUMA "
-        "policy, and 0% and 0% under devplugin."
+        f"Verdict: worth it. This machine loses {1 - separate / possible:.0%} of its GPUDirect "
+        f"pairs under separate plugins, {1 - policy / possible:.0%} with a NUMA policy, and 0% "
+        "under devplugin. Of its NVLinks it loses none."
     )
 
 
 def test_the_demo_counts_every_nic_where_a_gpu_has_several():
     output = demo("--topology=aws-p5")
     assert "NICs on a GPU's switch 28 of 28 16 of 28" in output
-    assert re.search(r"Of the NICs on a GPU's switch, it loses 4\d%, 2\d% and 0%\.$", output)
+    assert re.search(r"Of its NICs on a GPU's switch it loses 4\d%, 2\d% and 0%\.", output)
 
 
 def test_without_a_config_the_demo_offers_what_the_chart_would():
@@ -67,7 +68,7 @@ def test_the_demo_serves_a_configs_own_names_devices_and_strategy(tmp_path):
         health: {cordon: [GPU7]}
     """)
     output = demo("--config", path)
-    assert "Pods can have 7 and 8 of them" in output
+    assert "share out 7 example.com/h100 and 8 example.com/ib." in output
     assert "Pod [bold]mine first-fit" in output
     assert "GPU7" not in output
     assert "GPUDirect pairs 6 of 6 4 of 6" in output
@@ -90,7 +91,7 @@ def test_every_pod_of_the_stream_fits_beside_those_that_stay(size):
         }
         assert sum(each.gpus for each in running.values()) <= size.gpus
         assert sum(each.nics for each in running.values()) <= size.nics
-        assert bool(pod.size.nics) == bool(size.nics)
+        assert pod.size.gpus
     assert number == PODS - 1
 
 
@@ -99,7 +100,7 @@ def test_any_machine_gets_a_verdict_and_no_contender_more_than_is_possible(seed)
     rng = random.Random(seed)
     offer, totals = played(random_machine(rng, rng.randint(1, 8), rng.randint(0, 9)), pods=20)
     assert all(total <= totals.possible for total in totals)
-    assert verdict(offer, totals).startswith("this machine ")
+    assert re.search("this machine (loses|has nothing)", verdict(offer, totals), re.IGNORECASE)
 
 
 def flat(machine):
@@ -112,12 +113,12 @@ ALL_MIG = with_mig(HGX, {gpu.name: ["7g.80gb"] for gpu in HGX.gpus})
 @pytest.mark.parametrize(
     ("machine", "config", "words"),
     [
-        (flat(HGX), "{}", "nothing to gain .* equally far from every GPU .PHB.* A VM can hide"),
+        (flat(HGX), "{}", "nothing to gain .* equally far from every GPU .PHB.* If it is a VM"),
         (replace(HGX, nics=()), "{}", "nothing to gain .* no RDMA NIC.* `lstopo --of xml`"),
         (Machine.build(nics=HGX.nics), "{}", "nothing to gain in placement: it shows no GPU.$"),
-        (MACHINES["gb200"](), "{}", r"loses 2\d% of its same-NUMA .* shows no GPUDirect pair"),
-        (HGX, "nics: {pools: [{mode: pool, shares: 8}]}", "^none, .* every NIC is shared"),
-        (ALL_MIG, "gpus: {mig: single}", "^none, .* every GPU is shared, split"),
+        (MACHINES["gb200"](), "{}", r"loses \d\d% of its same-NUMA .* shows no GPUDirect pair"),
+        (HGX, "nics: {pools: [{mode: pool, shares: 8}]}", "^not simulated.* whole NICs"),
+        (ALL_MIG, "gpus: {mig: single}", "^not simulated.* whole GPUs"),
     ],
 )
 def test_the_verdict_says_why_there_is_little_or_nothing_to_gain(machine, config, words):
@@ -125,12 +126,15 @@ def test_the_verdict_says_why_there_is_little_or_nothing_to_gain(machine, config
 
 
 def test_the_verdict_says_where_a_numa_policy_is_enough():
-    assert "NUMA policy alone does as well" in verdict(
-        *played(MACHINES["pcie-bridged"](), pods=PODS)
-    )
+    assert verdict(*played(MACHINES["pcie-bridged"]())).startswith("worth it without a NUMA policy")
 
 
-def test_the_verdict_is_on_the_configs_strategy():
-    assert re.search(
-        r"and [1-9]\d% and 0% under devplugin", verdict(*played(HGX, "strategy: first-fit"))
+def test_the_verdict_is_on_the_configs_strategy_and_first_fit_loses_pairs():
+    assert re.search(r"and [1-9]\d*% under devplugin", verdict(*played(HGX, "strategy: first-fit")))
+
+
+def test_a_few_points_are_little_to_gain():
+    totals = Totals(*(Counter(gpudirect_pairs=count) for count in (58, 61, 64, 100)))
+    assert verdict(played(HGX, pods=1)[0], totals).startswith(
+        "little to gain. This machine loses 42%"
     )

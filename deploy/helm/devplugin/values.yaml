@@ -133,7 +133,7 @@ extraVolumes: []
 extraVolumeMounts: []
 
 # What each plugin writes about its node (docs/scheduling.md). Any of the four needs Kubernetes 1.30,
-# for the admission policy that confines the writes.
+# for the admission policy that confines the writes; so do `extender` and `scheduler`.
 publish:
   report: false  # `extender` and `scheduler` turn it on
   labels: false

@@ -1,7 +1,7 @@
 """The end of `demo`: what a machine loses under separate plugins, and whether ours helps."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from rich import box
 from rich.console import RenderableType
@@ -17,13 +17,28 @@ _NAMES = {
     "same_numa_pairs": "same-NUMA GPU-NIC pairs",
     "nvlinks": "NVLinks",
 }
+_ALWAYS_TOLD = "near_nics", "nvlinks"
+_WORTH_IT = 10  # percentage points
 _METHOD = (
-    f"Now {PODS} pods of up to 8 GPUs, each with its share of the NICs, come and go. The table "
+    f"Now {PODS} pods of up to 8 GPUs, with up to their share of the NICs, come and go. The table "
     "sums what they get, and what each would get on an idle node. Separate plugins are a model: "
     "one picks the best-linked free GPUs, as NVIDIA's does, and the other leaves the NICs to the "
     "kubelet, which draws them at random. A NUMA policy (the topology manager's best-effort) "
     "first confines the pod to the fewest NUMA nodes that can hold it."
 )
+
+
+class _Loss(NamedTuple):
+    """The share of one measure that each contender loses, in whole per cent."""
+
+    separate: int
+    numa_policy: int
+    ours: int
+
+    @classmethod
+    def of(cls, totals: Totals, measure: str) -> "_Loss":
+        *got, possible = (total[measure] for total in totals)
+        return cls(*(round(100 - 100 * count / possible) for count in got))
 
 
 def report(offer: Offer, totals: Totals) -> Iterator[RenderableType]:
@@ -38,55 +53,43 @@ def report(offer: Offer, totals: Totals) -> Iterator[RenderableType]:
 
 
 def verdict(offer: Offer, totals: Totals) -> str:
-    """Says in a sentence or two what ours gains on this machine, or why it gains nothing."""
-
-    def lost(total: Counter[str], measure: str) -> int:
-        return round(100 - 100 * total[measure] / totals.possible[measure])
-
-    if why := _not_played(offer):
-        return f"none, for the pods here request whole GPUs and NICs of their own, and {why}."
-    measures = _measures(offer, totals)
-    gains = [m for m in measures if lost(totals.ours, m) < lost(totals.separate, m)]
-    if not gains:
-        why = _why_no_gain(offer)
-        return " ".join(
-            [f"this machine has nothing to gain in placement: {why}.", *_unseen(offer, measures)]
+    """Says whether ours is worth it on this machine, and then what it gains or why it cannot."""
+    machine, size = offer.machine, offer.size
+    if machine.gpus and (not size.gpus or (machine.nics and not size.nics)):
+        return (
+            f"not simulated. These pods request whole {'NICs' if size.gpus else 'GPUs'} of their "
+            "own, and none is on offer. To see what they would gain, leave out --config."
         )
+    losses = {measure: _Loss.of(totals, measure) for measure in _measures(offer, totals)}
+    gains = [measure for measure, loss in losses.items() if loss.ours < loss.separate]
+    if not gains:
+        sentences = [f"this machine has nothing to gain in placement: {_why_no_gain(offer)}."]
+        return " ".join([*sentences, *_unseen(offer, losses)])
 
-    told = list(dict.fromkeys([gains[0], *{"nvlinks"}.intersection(measures)]))
-    first = " and ".join(f"{lost(totals.separate, m)}% of its {_NAMES[m]}" for m in told)
-    policy, ours = (
-        " and ".join(f"{lost(total, m)}%" for m in told)
-        for total in (totals.numa_policy, totals.ours)
-    )
+    first, *others = dict.fromkeys([gains[0], *(m for m in _ALWAYS_TOLD if m in losses)])
     sentences = [
-        f"this machine loses {first} under separate plugins, {policy} with a NUMA policy, "
-        f"and {ours} under devplugin."
+        _answer([losses[measure] for measure in (first, *others)]),
+        "This machine loses {1}% of its {0} under separate plugins, {2}% with a NUMA policy, and "
+        "{3}% under devplugin.".format(_NAMES[first], *losses[first]),
     ]
-    if "near_nics" in gains[1:]:
-        shares = (lost(total, "near_nics") for total in totals)
-        sentences.append("Of the {}, it loses {}%, {}% and {}%.".format(NEAR_NICS, *shares))
-    if all(lost(totals.numa_policy, m) <= lost(totals.ours, m) for m in measures):
-        sentences.append("The NUMA policy alone does as well as devplugin.")
-    return " ".join([*sentences, *_unseen(offer, measures)])
+    for measure in others:
+        shares = "{}%, {}% and {}%".format(*losses[measure]) if any(losses[measure]) else "none"
+        sentences.append(f"Of its {_NAMES[measure]} it loses {shares}.")
+    return " ".join([*sentences, *_unseen(offer, losses)])
+
+
+def _answer(losses: Sequence[_Loss]) -> str:
+    if all(loss.separate - loss.ours < _WORTH_IT for loss in losses):
+        return "little to gain."
+    if all(loss.numa_policy - loss.ours < _WORTH_IT for loss in losses):
+        return "worth it without a NUMA policy; with one, there is little to gain."
+    return "worth it."
 
 
 def _measures(offer: Offer, totals: Totals) -> list[str]:
-    """Those that this machine has any of. With one NIC a GPU, near NICs would repeat the pairs."""
+    """The measures that this machine has. With one NIC a GPU, near NICs would repeat the pairs."""
     several = offer.size.nics >= 2 * offer.size.gpus
     return [m for m in _NAMES if totals.possible[m] and (several or m != "near_nics")]
-
-
-def _not_played(offer: Offer) -> str | None:
-    """Why the churn cannot speak for this machine, if it cannot."""
-    machine, size = offer.machine, offer.size
-    for kind, present, offered in (
-        ("GPU", machine.gpus, size.gpus),
-        ("NIC", machine.nics, size.nics),
-    ):
-        if machine.gpus and present and not offered:
-            return f"every {kind} is shared, split, unhealthy or left out by the config"
-    return None
 
 
 def _why_no_gain(offer: Offer) -> str:
@@ -98,10 +101,10 @@ def _why_no_gain(offer: Offer) -> str:
         return "NVIDIA's plugin picks its GPUs as well as devplugin does"
     if len(distances) == 1:
         return f"every NIC is equally far from every GPU ({distances.pop().name})"
-    return "separate plugins place these pods as well as devplugin does with this config"
+    return "separate plugins place these pods no worse than devplugin with this config"
 
 
-def _unseen(offer: Offer, measures: list[str]) -> Iterator[str]:
+def _unseen(offer: Offer, measures: Collection[str]) -> Iterator[str]:
     """What the machine may have although its file does not show it."""
     if offer.machine.gpus and not offer.machine.nics:
         yield (
@@ -111,5 +114,5 @@ def _unseen(offer: Offer, measures: list[str]) -> Iterator[str]:
     elif offer.machine.gpus and "gpudirect_pairs" not in measures:
         yield (
             "Its topology shows no GPUDirect pair, for no NIC on offer shares a PCIe switch with a "
-            "GPU. A VM can hide its switches: for one, try the provider's NCCL XML."
+            "GPU. If it is a VM, which can hide them, try the provider's NCCL XML."
         )

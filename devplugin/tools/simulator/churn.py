@@ -24,6 +24,8 @@ from devplugin.strategy.binders import TopologyBinder
 PODS = 300
 _SIZES = 1, 1, 1, 2, 2, 2, 3, 4, 4, 6, 8
 _LEAVES_EARLY = 0.25
+# How much of its share of the NICs a pod wants. Without a mix, even first-fit stays aligned.
+_APPETITES = 1, 1, 1, 0.5, 0.25, 0
 _MOST_NUMA_NODES = 8  # beyond this, a kubelet with a NUMA policy refuses to start by default
 _MEASURES = "gpudirect_pairs", "near_nics", "same_numa_pairs", "nvlinks"  # fields of `Quality`
 
@@ -89,11 +91,11 @@ class Totals(NamedTuple):
     numa_policy: Counter[str]
     ours: Counter[str]
     possible: Counter[str]
-    """If each pod had the machine to itself."""
+    """What the pods would get if each had the machine to itself."""
 
 
 def stream(machine: Size, rng: random.Random) -> Iterator[Pod]:
-    """Pods of up to 8 GPUs, each with its share of the NICs. Older ones leave to make room."""
+    """Pods of up to 8 GPUs, with up to their share of the NICs. Older ones leave to make room."""
     sizes = [size for size in _SIZES if size <= machine.gpus]
     running: dict[int, Size] = {}
 
@@ -102,8 +104,9 @@ def stream(machine: Size, rng: random.Random) -> Iterator[Pod]:
         return bool(gpus <= machine.gpus and nics <= machine.nics)
 
     for number in range(PODS if sizes else 0):
-        gpus, each = rng.choice(sizes), machine.nics // machine.gpus
-        size = Size(gpus, gpus * each or math.ceil(gpus * machine.nics / machine.gpus))
+        gpus = rng.choice(sizes)
+        nics_a_gpu = machine.nics // machine.gpus or machine.nics / machine.gpus
+        size = Size(gpus, math.ceil(gpus * nics_a_gpu * rng.choice(_APPETITES)))
         leaving = []
         while running and (rng.random() < _LEAVES_EARLY or not fits(size)):
             leaving.append(rng.choice(list(running)))
@@ -153,7 +156,7 @@ def _admit(
 def _planned(
     resources: Resources, strategies: Strategies, wants: Mapping[str, int], free: Grants
 ) -> list[str]:
-    """What our plugin gives."""
+    """Returns the IDs that our plugin gives a pod."""
     plan = decide(first_request(wants, free), resources, strategies).plan
     return [device for ids in plan.values() for device in ids]
 
@@ -175,7 +178,7 @@ def _best(
 def _separately(
     offer: Offer, rng: random.Random, wants: Mapping[str, int], free: Grants
 ) -> list[str]:
-    """What NVIDIA's plugin and a NIC plugin without preferences give."""
+    """Returns the IDs that NVIDIA's plugin and a NIC plugin without preferences give a pod."""
     # The kubelet lists what is free in no order. It takes the first NICs itself.
     listed = {resource: rng.sample(sorted(ids), len(ids)) for resource, ids in free.items()}
     nics = listed.get(offer.nics, [])[: wants.get(offer.nics, 0)]
