@@ -15,10 +15,11 @@ RUN apt-get -qq update \
 ENV PATH=/opt/tools/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 # pip byte-compiles what it installs. Python could not do so later, on a read-only root.
+# The pins are complete. Left to resolve them, Debian's pip looks past a pin that lacks its extras.
 FROM tools AS dependencies
 COPY deploy/requirements.txt deploy/requirements-build.txt /src/
 RUN pip install --quiet --require-hashes --only-binary :all: -r /src/requirements-build.txt \
-    && pip --python /opt/devplugin/bin/python install --quiet --ignore-installed \
+    && pip --python /opt/devplugin/bin/python install --quiet --ignore-installed --no-deps \
         --require-hashes --only-binary :all: -r /src/requirements.txt
 
 # With no index, the install fails if the pins no longer satisfy pyproject.toml.
