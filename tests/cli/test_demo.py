@@ -126,7 +126,7 @@ def test_the_verdict_says_why_there_is_little_or_nothing_to_gain(machine, config
 
 
 def test_the_verdict_says_where_a_numa_policy_is_enough():
-    assert verdict(*played(MACHINES["pcie-bridged"]())).startswith("worth it without a NUMA policy")
+    assert verdict(*played(MACHINES["pcie-bridged"]())).startswith("worth it if you run no NUMA")
 
 
 def test_the_verdict_is_on_the_configs_strategy_and_first_fit_loses_pairs():

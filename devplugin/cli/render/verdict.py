@@ -82,7 +82,7 @@ def _answer(losses: Sequence[_Loss]) -> str:
     if all(loss.separate - loss.ours < _WORTH_IT for loss in losses):
         return "little to gain."
     if all(loss.numa_policy - loss.ours < _WORTH_IT for loss in losses):
-        return "worth it without a NUMA policy; with one, there is little to gain."
+        return "worth it if you run no NUMA policy; if you do, there is little to gain."
     return "worth it."
 
 
