@@ -14,7 +14,6 @@ from datetime import UTC, datetime
 
 from benchmarks import table
 from devplugin.model.quality import Quality
-from devplugin.placement.forecast import forecast
 from tests.support.cluster import (
     PODS,
     Plugin,
@@ -32,9 +31,9 @@ LOAD = 0.85
 
 def place(plugin, name, size):
     """As the node would. Returns the pod's locality."""
-    resources, _, strategies = plugin.parts
+    resources = plugin.parts[0]
     spec = pod(name, container(gpus=size, nics=size))
-    plugin.held[name] = forecast(spec, resources, strategies, plugin.manager, plugin.free)["main"]
+    plugin.held[name] = plugin.forecast(spec)["main"]
     return Quality.of(resources.machine, resources.devices(plugin.held[name])).locality
 
 

@@ -11,7 +11,6 @@ from weakref import WeakSet
 
 from devplugin.model import (
     ContainerSpec,
-    Grants,
     Machine,
     NoFit,
     PodName,
@@ -19,9 +18,8 @@ from devplugin.model import (
     Role,
 )
 from devplugin.model.devices import nics_per_gpu
-from devplugin.model.ids import candidate_of, unit_id
-from devplugin.model.pods import merged
 from devplugin.model.quality import Quality, matched_nics
+from devplugin.placement import candidates
 from devplugin.placement.forecast import forecast
 from devplugin.placement.requirements import REQUIREMENTS, pod_devices, requirements_met
 from devplugin.publish.report import Shape, Units
@@ -58,12 +56,18 @@ class FreeDevices(NamedTuple):
         return FreeDevices(self.shape, tuple(left))
 
     @property
-    def ids(self) -> Grants:
-        """The free units as advertised IDs. In a report, a candidate's ID is its number."""
+    def counts(self) -> candidates.Units:
+        """The same by candidate, as `placement` takes it."""
+        placeable = self.shape.resources.placeable
         return {
-            resource: frozenset(unit_id(str(c), i) for c, n in enumerate(units) for i in range(n))
-            for resource, units in zip(self.shape.resources.placeable, self.units, strict=True)
+            resource: +Counter(dict(zip(advertised.candidates, units, strict=True)))
+            for (resource, advertised), units in zip(placeable.items(), self.units, strict=True)
         }
+
+    def with_counts(self, counts: candidates.Units) -> FreeDevices:
+        placeable = self.shape.resources.placeable
+        units = (tuple(counts[r][c] for c in placeable[r].candidates) for r in placeable)
+        return FreeDevices(self.shape, tuple(units))
 
     @property
     def idle(self) -> frozenset[str]:
@@ -178,13 +182,12 @@ class Judge:
         shape, resources, spec = free.shape, free.shape.resources, request.spec
         if reason := _why_not_judged(shape, request):
             return CannotTell(reason)
-        held = forecast(spec, resources, shape.strategies, shape.manager, free.ids)
-        if isinstance(held, NoFit):
-            return held
-        taken = merged(held.values())
-        after = free.less({r: Counter(int(candidate_of(i)) for i in taken[r]) for r in taken})
+        found = forecast(spec, resources, shape.strategies, shape.manager, free.counts)
+        if isinstance(found, NoFit):
+            return found
+        after = free.with_counts(found.free)
 
-        devices = pod_devices(resources, spec, held)
+        devices = pod_devices(resources, spec, found.held)
         quality = Quality.of(resources.machine, devices)
         meets = requirements_met(resources, spec, devices)
 
@@ -225,9 +228,8 @@ def _why_not_judged(shape: Shape, request: PodRequest) -> str | None:
         return "its plugin offers nothing that the pod asks for"
     if shape.third_party & {request.strategy, *(each.strategy for each in placeable)}:
         return "its strategy has a third-party stage"
-    advertised_ids = sum(len(each.entries) for each in placeable)
-    work_per_container = len(resources.machine.devices) + advertised_ids // 64
-    if len(request.containers) > min(_MAX_CONTAINERS, max(1, _MAX_WORK // work_per_container)):
+    most = min(_MAX_CONTAINERS, max(1, _MAX_WORK // len(resources.machine.devices)))
+    if len(request.containers) > most:
         return "a pod has too many containers to be judged on a node of this size"
     return None
 

@@ -16,7 +16,7 @@ from devplugin.placement import (
     decide,
     third_party_strategies,
 )
-from devplugin.placement.decide import Strategies
+from devplugin.placement.planner import Strategies
 from devplugin.resources import Resources
 from devplugin.system.child import Child, ChildGone
 from devplugin.system.jobs import Breaker

@@ -1,51 +1,72 @@
-"""Translates between the kubelet's advertised IDs and a strategy's candidates, both ways."""
+"""What a container may choose from, as units of candidates.
+
+The units of one candidate are alike, so they are counted and not named. A plan thus costs the same
+for a GPU's memory in 80 units or in 8,000. On a `Counter`, `+` joins units that are distinct, and
+`|` and `&` compare units of which one lot contains the other.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from devplugin.model import Candidate, Container, Demand, Grants, Placement, Request
+from devplugin.model import Candidate, Container, Demand, Request
 from devplugin.placement.packing import viable, viable_apart
-from devplugin.placement.request import ContainerRequest
+from devplugin.placement.request import NumaHint
 from devplugin.resources import AdvertisedResource, Mode, Resources
 
-_NONE: frozenset[str] = frozenset()
+Units = Mapping[str, Counter[str]]
+"""By resource, and by candidate."""
 
 
 class Choice(NamedTuple):
-    """What is to be chosen of one resource: `units` of the `ids`, with `must` among them."""
+    """What is to be chosen of one resource: `size` units `among` these, with `must` included."""
 
-    units: int
-    ids: frozenset[str]
-    must: frozenset[str]
+    size: int
+    among: Counter[str]
+    must: Counter[str]
 
 
 Choices = Mapping[str, Choice]
 
 
-def container_choices(request: ContainerRequest, resources: Resources) -> Choices:
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CountedRequest:
+    """A `ContainerRequest` in units. `free`, `reusable` and `siblings` have every resource."""
+
+    container: Container
+    resource: str
+    known: Choices
+    """The choice that the kubelet puts now, for `resource`, and those that it has settled."""
+    free: Units
+    reusable: Units
+    siblings: Units
+    numa_hint: NumaHint = None
+    barred: str | None = None
+
+
+def container_choices(request: CountedRequest, resources: Resources) -> Choices:
     """What the kubelet has asked for this container, and what it is yet to ask.
 
-    This is the look-ahead: a resource whose call is still to come is planned now, from the IDs that
-    are likely free. One that the container already holds is fixed.
+    This is the look-ahead: a resource whose call is still to come is planned now, from the units
+    that are likely free. One that the container already holds is fixed.
     """
-    container, choices = request.container, {}
+    choices = {}
     for resource, advertised in resources.placeable.items():
-        if resource == request.resource:
-            choices[resource] = Choice(request.size, request.available, request.must_include)
-        elif held := container.holds.get(resource):
-            choices[resource] = Choice(len(held), held, held)
-        elif units := container.wants.get(resource):
-            choices[resource] = foreseen(
-                request, advertised, units, container.reusable.get(resource, _NONE)
-            )
-        if (advertised.undivided or advertised.distinct) and resource in choices:
-            choices[resource] = _leaving_room(choices[resource], advertised, request)
-    return _still_advertised(choices, resources, request.barred)
+        if resource in request.known:
+            choice = request.known[resource]
+        elif size := request.container.wants.get(resource):
+            free, reused = request.free[resource], request.reusable[resource]
+            choice = foreseen(advertised, size, free, reused, request.numa_hint)
+        else:
+            continue
+        has_rule = advertised.undivided or advertised.distinct
+        choices[resource] = _leaving_room(choice, advertised, request) if has_rule else choice
+    return _within_reach(choices, resources, request.barred)
 
 
 def _leaving_room(
-    choice: Choice, advertised: AdvertisedResource, request: ContainerRequest
+    choice: Choice, advertised: AdvertisedResource, request: CountedRequest
 ) -> Choice:
     """Confines a container's units to the GPUs that leave room for the rest of its pod."""
     spec, own = request.container.pod_spec, request.container.spec
@@ -54,85 +75,91 @@ def _leaving_room(
         return choice
     containers, resource = spec.containers[spec.containers.index(own) :], advertised.resource
     # A topology hint confines this container. The later ones may get hints of their own.
-    for reach in dict.fromkeys([choice.ids, choice.ids | request.free.get(resource, _NONE)]):
-        gpu_of = {i: advertised.entries[i].candidate_id for i in reach if i in advertised.entries}
+    anywhere = choice.among | (request.free[resource] + request.reusable[resource])
+    for reach in [choice.among] if anywhere == choice.among else [choice.among, anywhere]:
         if advertised.undivided:
-            gpus, needed = viable(Counter(gpu_of.values()), containers, resource), 1
+            gpus, needed = viable(reach, containers, resource), 1
         else:
-            taken = {gpu_of[i] for i in choice.must & gpu_of.keys()}
-            free = Counter(gpu for gpu in gpu_of.values() if gpu not in taken)
-            needed = choice.units - len(choice.must)
+            needed = choice.size - choice.must.total()
+            free = _only(reach, reach.keys() - choice.must.keys())
             gpus = viable_apart(free, needed, sum(resource in c.wants for c in containers))
-        ids = frozenset(i for i in choice.ids if gpu_of.get(i) in gpus)
-        if len({gpu_of[i] for i in ids}) >= needed:
-            return choice._replace(ids=ids | choice.must)
+        if len(among := _only(choice.among, gpus)) >= needed:
+            return choice._replace(among=among | choice.must)
     return choice
 
 
-def pod_choices(request: ContainerRequest, resources: Resources, own_choices: Choices) -> Choices:
+def pod_choices(request: CountedRequest, resources: Resources, own_choices: Choices) -> Choices:
     """Like `container_choices`, for all of the pod's containers together."""
-    container = request.container
     choices: dict[str, Choice] = {}
     for resource, advertised in resources.placeable.items():
-        if advertised.mode in (Mode.MEMORY, Mode.PACKED) or advertised.replicas_on:
-            # Their containers may well share a GPU, and a rule for each is none for the pod.
+        if not _is_planned_by_pod(advertised):
             choices |= {resource: own_choices[resource]} if resource in own_choices else {}
-        elif units := container.pod_wants.get(resource):
-            held = _NONE.union(
-                *(g.get(resource, ()) for g in (container.reusable, container.siblings))
-            )
-            own = own_choices.get(resource, Choice(0, _NONE, _NONE))
-            must = held | own.must
-            if resource == request.resource:
-                ids = own.ids
-            else:
-                ids = own.ids | foreseen(request, advertised, units, must).ids
-            choices[resource] = Choice(max(units, len(must)), ids | must, must)
-    return _still_advertised(choices, resources, request.barred)
+        elif size := request.container.pod_wants.get(resource):
+            own = own_choices.get(resource, Choice(0, Counter(), Counter()))
+            siblings, reusable = request.siblings[resource], request.reusable[resource]
+            must, among = siblings + (reusable | own.must), siblings + (reusable | own.among)
+            if resource != request.resource:
+                free = request.free[resource]
+                among |= foreseen(advertised, size, free, must, request.numa_hint).among
+            choices[resource] = Choice(max(size, must.total()), among, must)
+    return _within_reach(choices, resources, request.barred)
 
 
-def narrowed(choices: Choices, plan: Mapping[str, Iterable[str]]) -> Choices:
-    """Confines each choice to the plan's IDs, where those are enough."""
-    within = {}
-    for resource, choice in choices.items():
-        ids = choice.ids.intersection(plan.get(resource, ()))
-        within[resource] = (
-            choice._replace(ids=ids | choice.must) if len(ids) >= choice.units else choice
-        )
+def _is_planned_by_pod(advertised: AdvertisedResource) -> bool:
+    """Not so where containers may well share a GPU: a rule for each is none for the pod."""
+    return not (advertised.mode in (Mode.MEMORY, Mode.PACKED) or advertised.replicas_on)
+
+
+def narrowed(choices: Choices, plan: Units, siblings: Units, resources: Resources) -> Choices:
+    """Confines each choice to what the pod's plan has left for it, where that is enough."""
+    within = dict(choices)
+    for resource in choices.keys() & plan.keys():
+        choice, left = choices[resource], plan[resource]
+        if _is_planned_by_pod(resources.placeable[resource]):
+            left = left - siblings[resource]
+        if (among := choice.among & left).total() >= choice.size:
+            within[resource] = choice._replace(among=among | choice.must)
     return within
 
 
 def foreseen(
-    request: ContainerRequest, advertised: AdvertisedResource, units: int, reused: frozenset[str]
+    advertised: AdvertisedResource,
+    size: int,
+    free: Counter[str],
+    reused: Counter[str],
+    hint: NumaHint,
 ) -> Choice:
     """The choice that the kubelet will put to us for a resource that it has yet to ask about.
 
     It takes an init container's devices first, and then those on the hinted NUMA nodes.
     """
-    if len(reused) >= units:
-        return Choice(units, reused, _NONE)
-    free = aligned = request.free.get(advertised.resource, _NONE) | reused
-    if hint := request.numa_hint:
-        aligned = reused | {i for i in free - reused if advertised.entries[i].numa_node in hint}
-    return Choice(units, aligned, reused) if len(aligned) >= units else Choice(units, free, aligned)
+    if reused.total() >= size:
+        return Choice(size, reused, Counter())
+    hinted = (c for c in free if not hint or advertised.candidates[c].device.numa_node in hint)
+    if (aligned := reused + _only(free, hinted)).total() >= size:
+        return Choice(size, aligned, reused)
+    return Choice(size, reused + free, aligned)
 
 
-def _still_advertised(choices: Choices, resources: Resources, barred: str | None) -> Choices:
-    """The choices without IDs that we have withdrawn, and for no more units than are left."""
-    known = {}
-    for resource, (units, ids, must) in choices.items():
-        entries = resources.placeable[resource].entries
-        gone = ids.difference(entries)
+def _within_reach(choices: Choices, resources: Resources, barred: str | None) -> Choices:
+    """The choices for no more units than there are, and without the barred device if possible."""
+    possible = {}
+    for resource, (size, among, must) in choices.items():
         if barred:
-            rest = must | {i for i in ids - gone if entries[i].device.id != barred}
-            ids, gone = (rest, gone & must) if len(rest) >= units else (ids, gone)
-        if (units := min(units - len(must & gone), len(ids) - len(gone))) > 0:
-            known[resource] = Choice(units, ids - gone, must - gone)
-    return known
+            candidates = resources.placeable[resource].candidates
+            rest = must | _only(among, (c for c in among if candidates[c].device.id != barred))
+            among = rest if rest.total() >= size else among
+        if (size := min(size, among.total())) > 0:
+            possible[resource] = Choice(size, among, must)
+    return possible
+
+
+def _only(units: Counter[str], candidates: Iterable[str]) -> Counter[str]:
+    return Counter({each: units[each] for each in candidates if units[each]})
 
 
 def to_request(
-    container: Container, choices: Choices, resources: Resources, free: Grants, siblings: Grants
+    container: Container, choices: Choices, resources: Resources, free: Units, siblings: Units
 ) -> Request:
     """The public `Request` that a strategy sees."""
     pod, spec = container.pod, container.pod_spec if container.pod else None
@@ -140,10 +167,10 @@ def to_request(
         _demand(choice, resources.placeable[resource]) for resource, choice in choices.items()
     )
     busy = {
-        entry.device.id
+        candidate.device.id
         for resource, advertised in resources.placeable.items()
-        for entry in advertised.entries.values()
-        if entry.id not in free.get(resource, _NONE)
+        for candidate in advertised.candidates.values()
+        if resource not in free or free[resource][candidate.id] < candidate.total
     }
     return Request(
         machine=resources.machine,
@@ -157,8 +184,7 @@ def to_request(
 
 
 def _demand(choice: Choice, advertised: AdvertisedResource) -> Demand:
-    free = Counter([advertised.entries[i].candidate_id for i in choice.ids])
-    must = Counter([advertised.entries[i].candidate_id for i in choice.must])
+    size, free, must = choice
     candidates = [
         whole
         if free[name] == whole.total and name not in must
@@ -174,28 +200,8 @@ def _demand(choice: Choice, advertised: AdvertisedResource) -> Demand:
     ]
     return Demand(
         resource=advertised.resource,
-        units=choice.units,
+        units=size,
         candidates=tuple(candidates),
         undivided=advertised.undivided,
         distinct=advertised.distinct,
     )
-
-
-def to_ids(
-    placement: Placement, choices: Choices, resources: Resources
-) -> dict[str, tuple[str, ...]]:
-    """Turns a strategy's units of candidates back into advertised IDs, in PCI order."""
-    plan = {}
-    for resource, choice in choices.items():
-        entries, left = resources.placeable[resource].entries, dict(placement.grants[resource])
-        for forced in choice.must:
-            left[entries[forced].candidate_id] -= 1
-        chosen = []
-        for entry in entries.values():
-            if entry.id in choice.must:
-                chosen.append(entry.id)
-            elif entry.id in choice.ids and left.get(entry.candidate_id):
-                left[entry.candidate_id] -= 1
-                chosen.append(entry.id)
-        plan[resource] = tuple(chosen)
-    return plan

@@ -10,11 +10,13 @@ from devplugin.model import Candidate, Container, Demand, Device, Distance, Mach
 from devplugin.model.devices import count_links
 from devplugin.model.ids import candidate_of
 from devplugin.model.machine import components
+from devplugin.model.quality import Quality
 from devplugin.resources import ACCOMPANYING, Resources
 from devplugin.resources.advertised import is_healthy
 from devplugin.strategy.binders import TopologyBinder
 
 Ids = Mapping[str, Iterable[str]]
+"""Advertised IDs or candidates, by resource."""
 
 
 def fixed_demands(resources: Resources, container: Container) -> tuple[Demand, ...]:
@@ -65,6 +67,11 @@ def all_devices(resources: Resources, container: Container, holds: Ids) -> froze
         *companions(resources, container, holds).values(),
     )
     return resources.devices(holds).union(device.id for devices in extra for device in devices)
+
+
+def measure(resources: Resources, container: Container, holds: Ids) -> Quality:
+    """How good the container's devices would be with `holds`."""
+    return Quality.of(resources.machine, all_devices(resources, container, holds))
 
 
 def _fixed(resource: str, devices: Sequence[Device]) -> Demand:

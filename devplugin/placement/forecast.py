@@ -3,17 +3,24 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from devplugin.model import Container, Grants, NoFit, PodSpec, TopologyManager
-from devplugin.placement.candidates import foreseen
-from devplugin.placement.decide import Strategies, decide
-from devplugin.placement.request import ContainerRequest, NumaHint
+from devplugin.model import Container, NoFit, PodSpec, Role, TopologyManager
+from devplugin.placement.candidates import CountedRequest, Units, foreseen
+from devplugin.placement.planner import Strategies, plan
+from devplugin.placement.request import NumaHint
 from devplugin.resources import AdvertisedResource, Resources
 
-_NONE: frozenset[str] = frozenset()
 _MOST_SETS = 1000  # a kubelet takes at most 8 NUMA nodes, unless it is told otherwise
+
+
+class Forecast(NamedTuple):
+    """A node once it has admitted a pod."""
+
+    held: Mapping[str, Units]
+    """By the container's name."""
+    free: Units
 
 
 def forecast(
@@ -21,63 +28,63 @@ def forecast(
     resources: Resources,
     strategies: Strategies,
     manager: TopologyManager,
-    free: Grants,
-) -> Mapping[str, Grants] | NoFit:
-    """Each container's IDs by its name, or why the node would fail the pod."""
-    held: dict[str, Grants] = {}
+    free: Units,
+) -> Forecast | NoFit:
+    """Admits the pod's containers in turn, or says why the node would fail the pod."""
+    held: dict[str, Units] = {}
     hint: NumaHint | NoFit = None
+    free = dict(free)
+    reusable, siblings = ({r: Counter[str]() for r in resources.placeable} for _ in range(2))
     for each in spec.containers:
-        wanted = [resource for resource in resources.placeable if resource in each.wants]
-        if not wanted:
+        wants = {r: each.wants[r] for r in resources.placeable if r in each.wants}
+        if not wants:
             continue
-        container = Container.of(spec, each, held)
-        for resource in wanted:
-            if (
-                len(free[resource] | container.reusable.get(resource, _NONE))
-                < container.wants[resource]
-            ):
+        for resource, size in wants.items():
+            if free[resource].total() + reusable[resource].total() < size:
                 return NoFit(reason=f"too little {resource} is free")
+            if why := resources.placeable[resource].size_refusal(size):
+                return NoFit(reason=why)
+        container = Container.of(spec, each, {})
         if manager.scope == "container":
-            hint = _numa_hint(manager.policy, resources, container.wants, free, container.reusable)
+            hint = _numa_hint(manager.policy, resources, wants, free, reusable)
         elif not held:
-            hint = _numa_hint(manager.policy, resources, container.pod_wants, free, {})
+            hint = _numa_hint(manager.policy, resources, container.pod_wants, free, reusable)
         if isinstance(hint, NoFit):
             return hint
-        plan = decide(
-            _first_request(wanted[0], container, resources, free, hint), resources, strategies
-        ).plan
-        for resource, ids in plan.items():
-            if why := (advertised := resources.placeable[resource]).refusal(ids):
-                # Without the GPUs' names, so that the scheduler counts such nodes together.
-                if advertised.undivided:
-                    why = f"no single GPU has room for its {resource}"
-                elif advertised.distinct:
-                    why = f"too few GPUs have a free {resource}"
-                return NoFit(reason=why)
-        held[each.name] = {resource: frozenset(ids) for resource, ids in plan.items()}
-        free = {resource: ids.difference(plan.get(resource, ())) for resource, ids in free.items()}
-    return held
+        # The container's first GetPreferredAllocation. Its later calls complete the same plan.
+        first, size = next(iter(wants.items()))
+        asked = foreseen(resources.placeable[first], size, free[first], reusable[first], hint)
+        request = CountedRequest(
+            container=container,
+            resource=first,
+            known={first: asked},
+            free=free,
+            reusable=reusable,
+            siblings=siblings,
+            numa_hint=hint,
+        )
+        if not (granted := plan(request, resources, strategies).units):
+            return NoFit(reason=_why_unplaced([resources.placeable[r] for r in wants]))
+        held[each.name] = granted
+        for resource, units in granted.items():
+            free[resource] = free[resource] - (units - reusable[resource])
+            if each.role is Role.INIT:
+                reusable[resource] |= units
+            else:
+                reusable[resource] -= units
+                siblings[resource] += units
+    return Forecast(held, free)
 
 
-def _first_request(
-    resource: str, container: Container, resources: Resources, free: Grants, hint: NumaHint
-) -> ContainerRequest:
-    """The container's first GetPreferredAllocation. Its later calls complete the same plan."""
-    size, reused = container.wants[resource], container.reusable.get(resource, _NONE)
-    request = ContainerRequest(
-        resource=resource,
-        size=size,
-        available=_NONE,
-        container=container,
-        free=free,
-        numa_hint=hint,
-    )
-    choice = foreseen(request, resources.placeable[resource], size, reused)
-    return replace(request, available=choice.ids, must_include=choice.must)
+def _why_unplaced(wanted: list[AdvertisedResource]) -> str:
+    """Names no GPU, so that the scheduler counts such nodes together."""
+    reasons = [f"no single GPU has room for its {a.resource}" for a in wanted if a.undivided]
+    reasons += [f"too few GPUs have a free {a.resource}" for a in wanted if a.distinct]
+    return ", or ".join(reasons) or "its devices cannot be placed"
 
 
 def _numa_hint(
-    policy: str, resources: Resources, wants: Mapping[str, int], free: Grants, reusable: Grants
+    policy: str, resources: Resources, wants: Mapping[str, int], free: Units, reusable: Units
 ) -> NumaHint | NoFit:
     """The NUMA nodes that a kubelet's topology manager would confine a request to.
 
@@ -87,7 +94,7 @@ def _numa_hint(
     `single-numa-node` only one that is aligned on one node. The CPU and memory managers can add to
     that, unseen here.
     """
-    sizes = {r: _per_node(o, o.entries) for r, o in resources.placeable.items() if r in wants}
+    sizes = {r: _per_node(a, a.totals) for r, a in resources.placeable.items() if r in wants}
     sizes = {resource: counts for resource, counts in sizes.items() if counts}
     if policy == "none" or not sizes:
         return None
@@ -98,8 +105,8 @@ def _numa_hint(
     if possible and math.comb(len(nodes), width) > _MOST_SETS:
         return None
     spare, reused = (
-        {r: _per_node(resources.placeable[r], ids.get(r, ())) for r in sizes}
-        for ids in (free, reusable)
+        {r: _per_node(resources.placeable[r], units[r]) for r in sizes}
+        for units in (free, reusable)
     )
     sets = itertools.combinations(nodes, width) if possible else iter(())
     for chosen in sorted(sets, key=lambda each: each[::-1]):
@@ -114,8 +121,12 @@ def _numa_hint(
     return NoFit(reason=f"the topology manager ({policy}) would reject the pod")
 
 
-def _per_node(advertised: AdvertisedResource, ids: Iterable[str]) -> Counter[int]:
-    return Counter(node for i in ids if (node := advertised.entries[i].numa_node) is not None)
+def _per_node(advertised: AdvertisedResource, units: Counter[str]) -> Counter[int]:
+    found: Counter[int] = Counter()
+    for candidate, count in units.items():
+        if (node := advertised.candidates[candidate].device.numa_node) is not None:
+            found[node] += count
+    return found
 
 
 def _fewest(counts: Counter[int], units: int) -> int:

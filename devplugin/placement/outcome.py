@@ -1,12 +1,13 @@
 """What a container got and why, beside what an idle node, or we, would have given it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from devplugin.model import Container, Grants, PodName
 from devplugin.model.quality import Quality
-from devplugin.placement.companions import all_devices, companions
-from devplugin.placement.decide import Strategies, decide, third_party_strategies
+from devplugin.placement.companions import companions, measure
+from devplugin.placement.decide import decide, third_party_strategies
+from devplugin.placement.planner import Strategies
 from devplugin.placement.request import (
     ContainerRequest,
     Decision,
@@ -119,7 +120,7 @@ class Assessor:
             decisions=tuple(decisions),
             resources=self.resources,
             strategies=self._strategies,
-            quality=self._quality(container, holds),
+            quality=measure(self.resources, container, holds),
             on_idle_node=self._idle[key],
         )
 
@@ -132,12 +133,8 @@ class Assessor:
         request = first_request(wants, free, strategy, others)
         if third_party_strategies(request, self.resources, self._strategies):
             return None
-        return self._quality(
-            request.container, decide(request, self.resources, self._strategies).plan
-        )
-
-    def _quality(self, container: Container, ids: Mapping[str, Iterable[str]]) -> Quality:
-        return Quality.of(self.resources.machine, all_devices(self.resources, container, ids))
+        plan = decide(request, self.resources, self._strategies).plan
+        return measure(self.resources, request.container, plan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,10 +169,8 @@ def replay(
 def compare(
     pod: PodName, name: str, holds: Grants, decision: Decision, resources: Resources
 ) -> Comparison:
-    has, would_get = (
-        Quality.of(resources.machine, all_devices(resources, decision.request.container, ids))
-        for ids in (holds, decision.plan)
-    )
+    container = decision.request.container
+    has, would_get = (measure(resources, container, ids) for ids in (holds, decision.plan))
     return Comparison(
         pod=str(pod),
         container=name,

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from devplugin.model import Container, Grants, InputError, PodSpec, Role
+from devplugin.model import Container, InputError, PodSpec, Role
 from devplugin.model.errors import printable, unknown
 from devplugin.model.machine import components
 from devplugin.model.quality import matched_nics
-from devplugin.placement.companions import all_devices
+from devplugin.placement.companions import Ids, all_devices
 from devplugin.resources import Resources
 
 REQUIREMENTS = {
@@ -28,7 +28,7 @@ def parse_requirements(
     return words
 
 
-def pod_devices(resources: Resources, spec: PodSpec, held: Mapping[str, Grants]) -> frozenset[str]:
+def pod_devices(resources: Resources, spec: PodSpec, held: Mapping[str, Ids]) -> frozenset[str]:
     """The devices of the containers that keep running. `held` has each one's IDs, by its name."""
     running = [c for c in spec.containers if c.wants and c.role is not Role.INIT] or spec.containers
     devices: frozenset[str] = frozenset()

@@ -79,9 +79,26 @@ class AdvertisedResource:
     @cached_property
     def candidates(self) -> Mapping[str, Candidate]:
         """The candidates by their IDs, as they are when nothing is held."""
-        units = Counter(entry.candidate_id for entry in self.entries.values())
-        devices = {entry.candidate_id: entry.device for entry in self.entries.values()}
-        return {c: Candidate(id=c, device=devices[c], free=n, total=n) for c, n in units.items()}
+        return {
+            c: Candidate(id=c, device=self.entries[ids[0]].device, free=len(ids), total=len(ids))
+            for c, ids in self.ids_by_candidate.items()
+        }
+
+    @cached_property
+    def ids_by_candidate(self) -> Mapping[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for entry in self.entries.values():
+            found.setdefault(entry.candidate_id, []).append(entry.id)
+        return found
+
+    @cached_property
+    def totals(self) -> Counter[str]:
+        """Each candidate's units."""
+        return self.count(self.entries)
+
+    def count(self, ids: Iterable[str]) -> Counter[str]:
+        """How many of these IDs are units of each candidate. Unknown ones are passed over."""
+        return Counter([self.entries[each].candidate_id for each in ids if each in self.entries])
 
     @cached_property
     def names(self) -> Mapping[str, str]:
@@ -104,10 +121,16 @@ class AdvertisedResource:
         """Where these IDs' devices are. Unknown IDs are passed over."""
         return frozenset(self.entries[each].numa_node for each in ids if each in self.entries)
 
+    def size_refusal(self, size: int) -> str | None:
+        """Why one container cannot have so many IDs, if it cannot."""
+        if self.one_only and size > 1:
+            return f"{self.resource} is shared: a container may ask for only 1, not {size}"
+        return None
+
     def refusal(self, ids: Collection[str]) -> str | None:
         """Why one container cannot have these IDs, if it cannot."""
-        if self.one_only and len(ids) > 1:
-            return f"{self.resource} is shared: a container may ask for only 1, not {len(ids)}"
+        if why := self.size_refusal(len(ids)):
+            return why
         if self.mode is Mode.EXCLUSIVE and len(set(map(candidate_of, ids))) < len(ids):
             return f"{self.resource} is no longer shared, and these are shares of one device"
         gpus = Counter(self.entries[i].name for i in ids if i in self.entries)
@@ -205,12 +228,12 @@ class Resources:
         return names
 
     def devices(self, ids: Mapping[str, Iterable[str]]) -> frozenset[str]:
-        """The devices behind advertised IDs, given by resource. Unknown ones are passed over."""
+        """The devices behind IDs or candidates, given by resource. Unknown ones are passed over."""
         return frozenset(
-            advertised.entries[i].device.id
+            known.device.id
             for resource, advertised in self.placeable.items()
-            for i in ids.get(resource, ())
-            if i in advertised.entries
+            for each in ids.get(resource, ())
+            if (known := advertised.entries.get(each) or advertised.candidates.get(each))
         )
 
 

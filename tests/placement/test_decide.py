@@ -6,7 +6,6 @@ import pytest
 from devplugin.config import loads
 from devplugin.model import Container, NoFit, Role, Snapshot
 from devplugin.placement import Cause, ContainerRequest, decide, third_party_strategies
-from devplugin.placement.candidates import container_choices, foreseen, pod_choices
 from devplugin.resources import build_resources
 from devplugin.strategy.binders import TopologyBinder
 from devplugin.strategy.pipeline import NamedStage
@@ -183,12 +182,12 @@ def test_an_answer_is_filled_up_with_ids_that_we_have_withdrawn():
 
 
 def test_the_pods_plan_takes_the_asked_resource_from_what_is_available_alone():
-    request, resources, _ = call("version: 1", *TWO, available=frozenset({"GPU5", "GPU6", "GPU7"}))
-    whole = pod_choices(request, resources, container_choices(request, resources))
-    assert whole[GPU].ids == request.available
+    available = "GPU5", "GPU6", "GPU7"
+    made = decide(*call("version: 1", *TWO, available=frozenset(available)))
+    assert made.steps[0].candidates == available  # the steps are those of the pod's plan
 
 
 def test_an_init_containers_devices_are_foreseen_to_be_reused_if_they_are_enough():
-    request, resources, _ = call("version: 1", container("a", Role.INIT, gpus=1))
-    reused = frozenset({"mlx5_0", "mlx5_1"})
-    assert foreseen(request, resources.placeable[NIC], 1, reused) == (1, reused, frozenset())
+    containers = container("a", Role.INIT, nics=2), container("b", gpus=1, nics=1)
+    held = {"a": {NIC: frozenset({"mlx5_4", "mlx5_9"})}}
+    assert decide(*call("version: 1", *containers, held=held)).plan[NIC][0] in held["a"][NIC]

@@ -3,7 +3,6 @@
 import pytest
 
 from devplugin.model import NoFit, Role
-from devplugin.placement.forecast import forecast
 from tests.support.cluster import busy
 from tests.support.plugin import container, pod
 
@@ -30,8 +29,8 @@ INIT_THEN_MORE = container("a", Role.INIT, gpus=1), container("b", gpus=3)
 )
 def test_the_topology_manager_confines_or_rejects(policy, scope, held, containers, numa_nodes):
     plugin = busy(*held, policy=policy, scope=scope)
-    resources, _, strategies = plugin.parts
-    got = forecast(pod("p", *containers), resources, strategies, plugin.manager, plugin.free)
+    resources = plugin.parts[0]
+    got = plugin.forecast(pod("p", *containers))
     if numa_nodes is None:
         assert got == NoFit(reason=f"the topology manager ({policy}) would reject the pod")
     else:

@@ -7,7 +7,6 @@ import pytest
 
 from devplugin.extender.verdict import Fit, FreeDevices, Judge, PodRequest
 from devplugin.model import NoFit, Role
-from devplugin.placement.forecast import forecast
 from devplugin.publish import report
 from tests.support.cluster import Plugin
 from tests.support.plugin import GPU, container, pod
@@ -42,8 +41,7 @@ def test_a_pod_is_placed_exactly_if_its_replicas_fit(rule, more):
         sizes = [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
         plugin = node(rule, free, more)
         spec = pod("p", *(container(f"c{n}", gpus=size) for n, size in enumerate(sizes)))
-        resources, _, strategies = plugin.parts
-        placed = forecast(spec, resources, strategies, plugin.manager, plugin.free)
+        placed = plugin.forecast(spec)
         reading = report.read(plugin.report())
         room = FreeDevices.of(reading.shape).less(reading.held.get("", {}))
         judged = Judge().verdict(room, PodRequest.of(spec))
@@ -55,15 +53,15 @@ def test_a_pod_is_placed_exactly_if_its_replicas_fit(rule, more):
 
 def test_a_filter_that_leaves_too_few_gpus_is_passed_over():
     plugin = node("distinct-gpus", [3, 0, 3, 0], ", strategy: one")
-    resources, _, strategies = plugin.parts
+    resources = plugin.parts[0]
     spec = pod("p", container(gpus=2))
-    placed = forecast(spec, resources, strategies, plugin.manager, plugin.free)
+    placed = plugin.forecast(spec)
     assert resources.devices(placed["main"]) == {"GPU0", "GPU2"}
 
 
 def test_a_container_that_inherits_a_replica_still_leaves_room_for_the_next():
     plugin = node("distinct-gpus", [3, 1, 3, 0])
-    resources, _, strategies = plugin.parts
+    resources = plugin.parts[0]
     spec = pod("p", container("a", Role.INIT, 1), container("b", gpus=2), container("c", gpus=3))
-    placed = forecast(spec, resources, strategies, plugin.manager, plugin.free)
+    placed = plugin.forecast(spec)
     assert resources.devices(placed["b"]) == {"GPU0", "GPU2"}

@@ -7,9 +7,18 @@ import pytest
 
 from devplugin.config import Config
 from devplugin.extender.verdict import Fit, FreeDevices, Judge, PodRequest
-from devplugin.model import ContainerSpec, InputError, NoFit, Role, Snapshot, TopologyManager
+from devplugin.model import (
+    Container,
+    ContainerSpec,
+    InputError,
+    NoFit,
+    Role,
+    Snapshot,
+    TopologyManager,
+)
+from devplugin.model.pods import merged
 from devplugin.node.allocations import Allocation
-from devplugin.placement.forecast import forecast
+from devplugin.placement import ContainerRequest, decide
 from devplugin.publish import report
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
@@ -35,11 +44,34 @@ def state_of(text):
     return state
 
 
+def admitted(plugin, spec):
+    """The pod's IDs, from one GetPreferredAllocation for each container and resource."""
+    resources, _, strategies = plugin.parts
+    held, free = {}, plugin.free
+    for each in spec.containers:
+        for resource in filter(each.wants.__contains__, resources.placeable):
+            container, size = Container.of(spec, each, held), each.wants[resource]
+            reused = container.reusable.get(resource, frozenset())
+            is_enough = len(reused) >= size
+            request = ContainerRequest(
+                resource=resource,
+                size=size,
+                available=reused if is_enough else reused | free[resource],
+                must_include=frozenset() if is_enough else reused,
+                container=container,
+                free=free,
+            )
+            answer = frozenset(decide(request, resources, strategies).answer)
+            held.setdefault(each.name, {})[resource] = answer
+            free = free | {resource: free[resource] - answer}
+    return merged(held.values())
+
+
 @pytest.mark.parametrize("config", CONFIGS)
 def test_the_scheduler_foresees_the_very_devices_that_the_node_would_give(config):
     rng, fitted = random.Random(config), 0
     for machine in MACHINES:
-        plugin = Plugin(machine, config, rng.choice(["none", "restricted"]), sick=("GPU2",))
+        plugin = Plugin(machine, config, sick=("GPU2",))
         for number in range(5):
             containers = [
                 ContainerSpec(name=str(n), role=role, wants={GPU: rng.randint(1, 2), NIC: 1})
@@ -47,14 +79,10 @@ def test_the_scheduler_foresees_the_very_devices_that_the_node_would_give(config
             ]
             spec = pod(f"p{number}", *containers)
             foreseen = Judge().verdict(state_of(plugin.report()), PodRequest.of(spec))
-            resources, _, strategies = plugin.parts
-            held = forecast(spec, resources, strategies, plugin.manager, plugin.free)
-            if isinstance(held, NoFit):
-                assert foreseen == held
+            if isinstance(refusal := plugin.forecast(spec), NoFit):
+                assert foreseen == refusal
                 continue
-            plugin.held[spec.uid] = {
-                r: {i for grants in held.values() for i in grants[r]} for r in resources.placeable
-            }
+            plugin.held[spec.uid] = admitted(plugin, spec)
             assert foreseen.after == state_of(plugin.report())
             fitted += 1
     assert fitted >= 10

@@ -13,8 +13,9 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx2
 
 from devplugin.config import loads
-from devplugin.model import Condition, Snapshot, TopologyManager
+from devplugin.model import Condition, NoFit, Snapshot, TopologyManager
 from devplugin.node.allocations import Allocation
+from devplugin.placement.forecast import forecast
 from devplugin.publish import report
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
@@ -61,6 +62,13 @@ class Plugin:
             r: frozenset(i for i, e in each.entries.items() if e.healthy and (r, i) not in taken)
             for r, each in self.parts[0].placeable.items()
         }
+
+    def forecast(self, spec):
+        """Each container's units by its name, or a NoFit."""
+        resources, _, strategies = self.parts
+        free = {r: resources.placeable[r].count(ids) for r, ids in self.free.items()}
+        found = forecast(spec, resources, strategies, self.manager, free)
+        return found if isinstance(found, NoFit) else found.held
 
     def report(self):
         specs = {name: pod(name) for name in self.held if name}

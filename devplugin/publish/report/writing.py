@@ -1,7 +1,6 @@
 """A node's report. Equal states give equal text, so it is written only when one changes."""
 
 import itertools
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
@@ -130,9 +129,7 @@ def _held(
 
 
 def _units(advertised: AdvertisedResource, ids: set[str]) -> list[tuple[int, int]]:
-    counts = Counter(
-        advertised.entries[each].candidate_id for each in ids & advertised.entries.keys()
-    )
+    counts = advertised.count(ids)
     return [
         (place, counts[name]) for place, name in enumerate(advertised.candidates) if name in counts
     ]

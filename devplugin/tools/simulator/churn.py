@@ -16,7 +16,7 @@ from devplugin.model import Demand, Grants, Machine, Request
 from devplugin.model.devices import count_links
 from devplugin.model.quality import Quality
 from devplugin.placement import decide
-from devplugin.placement.decide import Strategies
+from devplugin.placement.planner import Strategies
 from devplugin.placement.request import first_request
 from devplugin.resources import Mode, Resources
 from devplugin.strategy.binders import TopologyBinder
