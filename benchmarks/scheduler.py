@@ -1,7 +1,8 @@
 """The extender's speed, and what it gains. Run: python -m benchmarks.scheduler
 
-It exits 1 unless a warm filter and prioritize over 1,000 nodes take at most 50 ms at p99, and five
-times the nodes take at most five times as long, give or take a fifth.
+It exits 1 unless a warm filter and prioritize over 1,000 nodes take at most 50 ms at p99, with
+whole GPUs and with GPU memory, and five times the nodes take at most five times as long, give or
+take a fifth.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from tests.support.plugin import GPU, NIC, container, pod
 MACHINES = "hgx-h100", "dgx-a100"
 SIZES = [1] * 8 + [2] * 6 + [4] * 4 + [8] * 2
 LOAD = 0.85
+MEMORY = "devplugin/gpu-memory"
 
 
 def place(plugin, name, size):
@@ -37,8 +39,17 @@ def place(plugin, name, size):
     return Quality.of(resources.machine, resources.devices(plugin.held[name])).locality
 
 
-def fragmented(rng):
-    """Any GPUs may be held, each with its NIC: far more states than a real fleet has."""
+def fragmented(rng, unit_mib):
+    """Any GPUs may be held, each with its NIC: far more states than a real fleet has.
+
+    With `unit_mib`, any part of each GPU's memory is held, so that no two nodes are alike.
+    """
+    if unit_mib:
+        config = f"gpus: {{memory: {{devices: '*', unitMiB: {unit_mib}}}}}"
+        plugin = Plugin(rng.choice(MACHINES), config)
+        by_gpu = plugin.parts[0].placeable[MEMORY].ids_by_candidate.values()
+        plugin.held[""] = {MEMORY: [i for ids in by_gpu for i in ids[: rng.randint(0, len(ids))]]}
+        return plugin
     plugin = Plugin(rng.choice(MACHINES))
     gpus, nics = (list(advertised.entries) for advertised in plugin.parts[0].placeable.values())
     held = rng.sample(range(8), rng.randint(0, 7))
@@ -46,28 +57,30 @@ def fragmented(rng):
     return plugin
 
 
-async def timed(extender, number, size):
+async def timed(extender, number, size, unit_mib):
     """Every node is sent to both calls, which is the most that the scheduler could do."""
-    manifest, started = pod_manifest(f"pod-{number}", size, size), time.perf_counter()
+    limits = {MEMORY: size * 4096 // unit_mib} if unit_mib else {GPU: size, NIC: size}
+    manifest, started = pod_manifest(f"pod-{number}", limits=limits), time.perf_counter()
     await extender.call("filter", manifest)
     await extender.call("prioritize", manifest)
     return time.perf_counter() - started
 
 
-async def speed(count, samples):
+async def speed(count, samples, unit_mib=0):
     rng = random.Random(1)
-    nodes = {f"gpu-node-{n:05}": fragmented(rng) for n in range(count)}
+    nodes = {f"gpu-node-{n:05}": fragmented(rng, unit_mib) for n in range(count)}
     async with cluster(**nodes) as made, extender_process(made) as (_, extender):
-        cold = [await timed(extender, size, size) for size in sorted(set(SIZES))]
+        cold = [await timed(extender, size, size, unit_mib) for size in sorted(set(SIZES))]
         warm = []
         for number in range(samples):
-            made.put(node_manifest(rng.choice(list(nodes)), fragmented(rng)))
-            warm.append(await timed(extender, number, rng.choice(SIZES)))
+            made.put(node_manifest(rng.choice(list(nodes)), fragmented(rng, unit_mib)))
+            warm.append(await timed(extender, number, rng.choice(SIZES), unit_mib))
         metrics = (await extender.http.get("/metrics")).text
     resident = next(m for m in metrics.splitlines() if m.startswith("process_resident"))
     p50, p99 = statistics.median(warm), statistics.quantiles(warm, n=100)[-1]
     times = (f"{seconds * 1e3:,.1f}" for seconds in (p50, p99, max(cold)))
-    table.row(f"{count:,}", *times, round(float(resident.split()[1]) / 2**20))
+    kind = f"Memory in {unit_mib:,} MiB" if unit_mib else "GPUs and NICs"
+    table.row(f"{count:,}", kind, *times, round(float(resident.split()[1]) / 2**20))
     return p50, p99
 
 
@@ -109,8 +122,9 @@ async def quality(scoring, count, pods):
 
 
 async def main(samples, pods):
-    table.header("Nodes", "Warm p50 ms", "Warm p99 ms", "Cold, worst ms", "MB")
+    table.header("Nodes", "Pods ask for", "Warm p50 ms", "Warm p99 ms", "Cold, worst ms", "MB")
     (p50, p99), (large_p50, _) = [await speed(count, samples) for count in (1000, 5000)]
+    p99 = max(p99, *[(await speed(1000, samples, unit_mib))[1] for unit_mib in (4096, 256)])
     table.header("Node chosen by", "As on an idle node", "Of 2- and 4-GPU pods", "Found no node")
     titles = {"spread": "Most free GPUs", "pack": "Fewest free GPUs", "extender": "The extender"}
     for scoring, title in titles.items():

@@ -26,7 +26,7 @@ from devplugin.cli.render import doctor_report, machine_report, probe_report, st
 from devplugin.config import Config, loads, named
 from devplugin.daemon import protocol
 from devplugin.daemon.commands import Commands
-from devplugin.extender import server
+from devplugin.extender import protocol as extender
 from devplugin.extender.cache import ClusterCache, NodeManifest
 from devplugin.extender.summary import summarise
 from devplugin.frontends.deviceplugin.folder import Folder
@@ -162,7 +162,7 @@ def config_import(path):
 
 def usable(snapshot):
     resources = place(snapshot, Config())
-    machine_report.show(resources.machine, resources.left_out, resources.warnings)
+    machine_report.show(resources)
     topology.parse(topo_json.dump(snapshot.machine, {}, snapshot.warnings), "what we wrote")
 
 
@@ -213,8 +213,13 @@ def node_report(path):
 
 
 def extender_call(path):
-    call = server._read_args(path.read_bytes())
-    return lambda: (judge(REPORT, call.pod), server._filter_result(call, call.names, {}))
+    call = extender.read_nodes_call(path.read_bytes())
+    return lambda: (judge(REPORT, call.pod), extender.filter_result(call, call.names, {}, {}))
+
+
+def preempt_call(path):
+    _, victims = extender.read_preempt_call(path.read_bytes())
+    return lambda: extender.preempt_result(victims)
 
 
 def api_server(use):
@@ -360,7 +365,7 @@ PROBED = msgspec.json.decode(read_text(WRITTEN / "baseline.json"), type=results.
 STATUS = json.loads(read_text(WRITTEN / "status-reply.json"))
 POD = yaml.safe_load("""
 metadata: {name: p, namespace: d, uid: u, annotations:
-  {devplugin/strategy: spread, devplugin/require: "nvlink,same-numa"}}
+  {devplugin/strategy: spread, devplugin/require: "nvlink,rails", devplugin/rails: "0-3,6"}}
 spec:
   nodeName: n
   initContainers: [{name: i, restartPolicy: Always, resources: {limits: {rdma/hca: 1}}}]
@@ -449,6 +454,13 @@ READERS = {
         [
             {"Pod": POD, "NodeNames": ["n"]},
             {"Pod": POD, "Nodes": {"items": [{"metadata": {"name": "n"}}]}},
+        ],
+    ),
+    "preempt call": Row(
+        preempt_call,
+        [
+            {"Pod": POD, "NodeNameToMetaVictims": {"n": {"Pods": [{"UID": "u"}]}}},
+            {"Pod": POD, "NodeNameToVictims": {"n": {"Pods": [POD], "NumPDBViolations": 1}}},
         ],
     ),
     "pod list": Row(api_server(pod_list), [{"metadata": {}, "items": [POD]}], FROM_THE_API),

@@ -50,6 +50,9 @@ spec:
   parallelism: 2
   backoffLimit: 0
   template:
+    metadata:
+      annotations:
+        devplugin/rails: 0-3  # the same GPUs and NICs on both nodes
     spec:
       restartPolicy: Never
       subdomain: nccl

@@ -20,6 +20,7 @@ from devplugin.node.conflicts import withheld
 from devplugin.placement import Assessor, decide
 from devplugin.placement.companions import all_devices
 from devplugin.placement.explanation import explain, rivals
+from devplugin.placement.rails import parse_rails
 from devplugin.placement.request import first_request, free_ids
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
@@ -40,6 +41,7 @@ _WITHOUT_PLUGIN = "Assuming an idle node, but for --busy: no running plugin's ho
     help="Held by other pods: names, IDs or addresses.",
 )
 @flag("--strategy", help="As the pod's annotation would name it.")
+@flag("--rails", metavar="N-N,...", default="", help="As `devplugin/rails` would name them.")
 @flag("--idle", is_flag=True, help="Ignore the running plugin's holders, health and config.")
 @options.config
 @options.state_dir
@@ -52,6 +54,7 @@ def command(
     limit: Sequence[str],
     busy: Sequence[str],
     strategy: str | None,
+    rails: str,
     idle: bool,
     config: Path | None,
     state_dir: Path,
@@ -66,6 +69,7 @@ def command(
 
     Where the plugin runs, it starts from the pods, faults and cordons that the plugin knows of.
     """
+    parse_rails(rails, "--rails")
     settings = load_config(config)
     snapshot = load_snapshot(topology, sysfs_root, dev_root, driver_root, nccl_topology)
     live = None if idle else _live_state(state_dir, snapshot.machine)
@@ -93,7 +97,7 @@ def command(
     if wants.keys() <= slots.keys():
         raise InputError("a pool leaves nothing to choose; ask for GPUs as well")
 
-    decision = decide(first_request(wants, free, strategy), resources, strategies)
+    decision = decide(first_request(wants, free, strategy, rails=rails), resources, strategies)
     for resource, ids in decision.plan.items():
         if why := resources.placeable[resource].refusal(ids):
             raise InputError(f"the node would refuse this pod: {why}")

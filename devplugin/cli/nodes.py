@@ -16,6 +16,7 @@ from devplugin.extender.verdict import PodRequest
 from devplugin.kube import Api, ApiError, connect_as_user
 from devplugin.kube.pods import get_pod
 from devplugin.model import InputError, PodName, PodSpec
+from devplugin.placement.rails import parse_rails
 from devplugin.placement.requirements import parse_requirements
 
 _KEYS = "topology.kubernetes.io/zone,topology.kubernetes.io/rack,nvidia.com/gpu.clique"
@@ -28,6 +29,7 @@ _COUNT = click.IntRange(min=0, max=1 << 20)
 @flag("--by", metavar="LABEL,...", default=_KEYS, help="The tree's levels, widest first.")
 @flag("--gpus", type=_COUNT, default=0, help="Say where a container with so many GPUs fits.")
 @flag("--nics", type=_COUNT, default=0, help="And so many NICs.")
+@flag("--rails", metavar="N-N,...", default="", help="As `devplugin/rails` would name them.")
 @flag("--require", metavar="WORD,...", default="", help="As `devplugin/require` would.")
 @flag("--pod", metavar="[NAMESPACE/]NAME", help="Say where this pod's devices fit.")
 @flag("--unhealthy", is_flag=True, help="List only nodes that are not known to be well.")
@@ -38,6 +40,7 @@ def command(
     by: str,
     gpus: int,
     nics: int,
+    rails: str,
     require: str,
     pod: str | None,
     unhealthy: bool,
@@ -47,19 +50,22 @@ def command(
 
     It judges devices alone: not CPU, memory, taints or affinities.
     """
-    if pod and (gpus or nics):
-        raise InputError("--pod says what is wanted; leave out --gpus and --nics")
+    if pod and (gpus or nics or rails):
+        raise InputError("--pod says what is wanted; leave out --gpus and --nics, and --rails")
     if require and not (pod or gpus or nics):
         raise InputError("--require needs a request; give --gpus, --nics or --pod")
-    required = parse_requirements(require, "--require")
+    if parse_rails(rails, "--rails") and not (gpus or nics):
+        raise InputError("--rails needs a request; give --gpus or --nics")
     cache, spec = asyncio.run(_list_cluster(connect_as_user(kubeconfig, context), pod))
-    query = FitQuery(partial(simple_request, gpus, nics), required) if gpus or nics else None
+    required = parse_requirements(require, spec.rails if spec else rails, "--require")
+    asked = partial(simple_request, gpus, nics, rails=rails)
+    query = FitQuery(asked, required) if gpus or nics else None
     if spec:
         if not spec.wants_devices:
             raise InputError(f"--pod: {spec.name} asks for no devices")
         cache.count_pod(spec.uid, None)  # if it is running, its own devices are free to it
         request = PodRequest.of(spec)
-        query = FitQuery(lambda _: request, required | parse_requirements(spec.require))
+        query = FitQuery(lambda _: request, required | parse_requirements(spec.require, spec.rails))
     found = summarise(cache, list(dict.fromkeys(options.words(by))), query)
     if_none = "Every node is well." if found.nodes else "No node has GPUs or RDMA NICs."
     if unhealthy:

@@ -17,7 +17,7 @@ from devplugin.system import logs
     metavar="HOST:PORT",
     default="127.0.0.1:9411",
     callback=options.address,
-    help="For /filter, /prioritize, /metrics and the probes.",
+    help="For /filter, /prioritize, /preempt, /metrics and the probes.",
 )
 @options.kubeconfig
 @options.logging

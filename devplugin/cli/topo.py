@@ -65,4 +65,4 @@ def command(
     else:
         from devplugin.cli.render import machine_report
 
-        machine_report.show(resources.machine, resources.left_out, warnings)
+        machine_report.show(resources)

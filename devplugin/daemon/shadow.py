@@ -57,7 +57,7 @@ class Shadow:
         if not holds or (spec and spec.finished):
             return None
         free = self._node.state.likely_free()
-        if not (request := replay(resources, holds, free, spec.strategy if spec else None)):
+        if not (request := replay(resources, holds, free, spec)):
             return None
         decision = await self._sandbox.decide(request, resources, self._node.state.strategies)
         return compare(pod, container, holds, decision, resources)

@@ -1,11 +1,10 @@
 """The cluster cache: each node's own report, brought up to date by the pods bound to it."""
 
-import asyncio
 import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -28,6 +27,7 @@ from devplugin.model.pods import peak
 from devplugin.placement.requirements import parse_requirements
 from devplugin.publish import report
 from devplugin.publish.report import Reading, Units
+from devplugin.system.changes import Changes
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,8 @@ _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 NO_REPORT = CannotTell("it publishes no report")
 _STALE = CannotTell("its report is stale: it lacks a pod that has started")
-_UNCOUNTED = CannotTell("there was no time to count its new pods")
-# Such a node may be one that would fail the pod. The next attempt finds more verdicts remembered.
-_UNJUDGED = NoFit(reason="there was no time to judge this node")
+NO_TIME = CannotTell("there was no time to judge it")
+"""The next call finds more verdicts remembered, and gets further."""
 
 
 class _Annotations(msgspec.Struct):
@@ -72,6 +71,14 @@ class CachedPod(NamedTuple):
     started: float = math.inf
     """The Unix time of its admission by the kubelet."""
     name: PodName | None = None
+    nominated_node: str = ""
+    """Where the scheduler means to bind it, once its victims are gone or its gang is whole."""
+    priority: int = 0
+    terminating: bool = False
+
+    @property
+    def destination(self) -> str:
+        return self.node or self.nominated_node
 
 
 @dataclass
@@ -98,11 +105,13 @@ class ClusterCache:
         self.nodes: dict[str, CachedNode] = {}
         self.pods: dict[str, CachedPod] = {}
         """By UID, as the API server has them."""
-        self.assumed: dict[str, float] = {}
-        """Until when each unbound pod is counted on a node, by UID, in monotonic time."""
-        self.bindings = 0
-        """Rises whenever a pod is seen to be newly bound."""
-        self.pod_changed = asyncio.Event()
+        self.nominated: dict[str, CachedPod] = {}
+        """Those of them that are not bound, and have a nominated node."""
+        self.guessed: dict[str, CachedPod] = {}
+        """Other unbound pods, each on the node that it is guessed to get."""
+        self.placements = 0
+        """Rises whenever a pod is seen to be newly bound or nominated."""
+        self.pod_changes = Changes()
         self.node_store, self.pod_store = _NodeStore(self), _PodStore(self)
         self._node_seconds = node_seconds
         self._counted_on: dict[str, str] = {}  # the node, by pod UID
@@ -114,39 +123,78 @@ class ClusterCache:
             Watch(api, "/api/v1/pods", _UNFINISHED, PodManifest, pods, what="the pods", paged=True),
         )
 
-    def verdicts(self, pod: PodSpec, names: Iterable[str], seconds: float) -> dict[str, Verdict]:
-        """Judges the pod on each named node. Those left when the time is up are refused."""
+    def ahead_of(self, pod: PodSpec, but: Set[str] = frozenset()) -> list[CachedPod]:
+        """The unbound pods for which the scheduler keeps room from this one, `but` these UIDs."""
+        return [
+            each
+            for uid, each in self.nominated.items()
+            if uid != pod.uid and uid not in but and each.priority >= pod.priority
+        ]
+
+    def expected_beside(self, pod: PodSpec) -> list[CachedPod]:
+        """Every other unbound pod that is likely to get a node."""
+        return [each for uid, each in (self.nominated | self.guessed).items() if uid != pod.uid]
+
+    def has_terminating_pods(self, name: str) -> bool:
+        return name in self.nodes and any(p.terminating for p in self.nodes[name].pods.values())
+
+    def verdicts(
+        self,
+        pod: PodSpec,
+        names: Iterable[str],
+        seconds: float,
+        arriving: Iterable[CachedPod] = (),
+        gone: Mapping[str, Set[str]] = {},
+    ) -> dict[str, Verdict]:
+        """Judges the pod on each named node, for so long.
+
+        The `arriving` pods are counted first. `gone` has, by node, the UIDs of pods to leave out.
+        """
         try:
-            required = parse_requirements(pod.require)
+            required = parse_requirements(pod.require, pod.rails)
         except InputError as error:
             return dict.fromkeys(names, NoFit(reason=str(error)))
         request, now, deadline = PodRequest.of(pod), time.time(), time.monotonic() + seconds
+        arrivals: dict[str, list[CachedPod]] = {}
+        for each in arriving:
+            arrivals.setdefault(each.destination, []).append(each)
 
         def verdict(free: FreeDevices | CannotTell) -> Verdict:
             if isinstance(free, CannotTell):
-                return _UNJUDGED if free is _UNCOUNTED else free
+                return free
             if time.monotonic() > deadline and not self.judge.knows(free, request):
-                return _UNJUDGED
+                return NO_TIME
             return self.judge.verdict(free, request, required)
 
         found: dict[str, Verdict] = {}
-        alike: dict[int, Verdict] = {}  # by `id`, which is quicker than to hash what is free
+        # By `id`, which is quicker than to hash what is free. It is kept, so that no `id` recurs.
+        alike: dict[int, tuple[object, Verdict]] = {}
         for name in names:
-            free = self.free(name, now, deadline)
+            free = self.free(name, now, deadline, gone.get(name))
+            if name in arrivals and not isinstance(free, CannotTell):
+                free = self._after(free, arrivals[name], deadline)
             if id(free) not in alike:
-                alike[id(free)] = verdict(free)
-            found[name] = alike[id(free)]
+                alike[id(free)] = free, verdict(free)
+            found[name] = alike[id(free)][1]
         return found
 
-    def free(self, name: str, now: float, deadline: float = math.inf) -> FreeDevices | CannotTell:
-        """What is free on a node. `now` is Unix time, and `deadline` monotonic."""
-        node = self.nodes.get(name)
-        if node is None:
+    def free(
+        self, name: str, now: float, deadline: float = math.inf, gone: Set[str] | None = None
+    ) -> FreeDevices | CannotTell:
+        """What is free on a node, once these pods are `gone`.
+
+        `now` is Unix time, and `deadline` monotonic.
+        """
+        if (node := self.nodes.get(name)) is None:
             return NO_REPORT
-        node.counted = node.counted or self._count(node, deadline)
-        if node.counted is None:
-            return _UNCOUNTED
-        free, stale_at = node.counted
+        if gone:
+            staying = {uid: pod for uid, pod in node.pods.items() if uid not in gone}
+            free, stale_at = self._count(node.reading, staying, deadline)
+        elif node.counted:
+            free, stale_at = node.counted
+        else:
+            free, stale_at = counted = self._count(node.reading, node.pods, deadline)
+            node.counted = None if free is NO_TIME else counted
         return free if now < stale_at else _STALE
 
     def count_pod(self, uid: str, pod: CachedPod | None) -> None:
@@ -166,40 +214,42 @@ class ClusterCache:
             del self.nodes[name]
 
     def _count(
-        self, node: CachedNode, deadline: float
-    ) -> tuple[FreeDevices | CannotTell, float] | None:
-        """Takes the node's pods off its report, and says when the result goes stale.
-
-        Returns None if time runs out. Verdicts are remembered, so the next call gets further.
-        """
-        reading = node.reading
+        self, reading: Reading | CannotTell, pods: Mapping[str, CachedPod], deadline: float
+    ) -> tuple[FreeDevices | CannotTell, float]:
+        """Takes a node's pods off its report, and says when the result goes stale."""
         if isinstance(reading, CannotTell):
             return reading, math.inf
         advertised = reading.shape.resources.placeable.keys()
         # What the report has for a pod that has since gone is free.
         free = FreeDevices.of(reading.shape, reading.unhealthy).less(reading.held.get("", {}))
-        unreported = []
-        for uid, pod in node.pods.items():
+        unreported, stale_at = [], math.inf
+        for uid, pod in pods.items():
             if uid in reading.held and _is_fully_reported(pod, reading.held[uid], advertised):
                 free = free.less(reading.held[uid])
-            elif pod.request.resources & advertised:
-                unreported.append(pod)
-
-        stale_at = math.inf
-        deadline = min(deadline, time.monotonic() + self._node_seconds)
-        for pod in unreported:
-            if time.monotonic() > deadline and not self.judge.knows(free, pod.request):
-                return None
-            verdict = self.judge.verdict(free, pod.request)
-            if isinstance(verdict, CannotTell):
-                return verdict, math.inf
-            if isinstance(verdict, Fit):
-                free = verdict.after
+                continue
+            unreported.append(pod)
             # The kubelet lists the devices of app containers only, so no others can be missed.
             apps = (wants for role, wants in pod.request.containers if role is Role.APP)
             if any(resource in advertised for wants in apps for resource, _ in wants):
                 stale_at = min(stale_at, pod.started + _STALE_SECONDS)
-        return self.judge.interned(free), stale_at
+        return self._after(free, unreported, deadline), stale_at
+
+    def _after(
+        self, free: FreeDevices, pods: Iterable[CachedPod], deadline: float
+    ) -> FreeDevices | CannotTell:
+        """What is left once the node has admitted these pods, or those of them that fit."""
+        deadline = min(deadline, time.monotonic() + self._node_seconds)
+        for pod in pods:
+            if pod.request.resources.isdisjoint(free.shape.resources.placeable):
+                continue
+            if time.monotonic() > deadline and not self.judge.knows(free, pod.request):
+                return NO_TIME
+            verdict = self.judge.verdict(free, pod.request)
+            if isinstance(verdict, CannotTell):
+                return verdict
+            if isinstance(verdict, Fit):
+                free = verdict.after
+        return self.judge.interned(free)
 
 
 def _is_fully_reported(pod: CachedPod, held: Units, advertised: Set[str]) -> bool:
@@ -264,7 +314,15 @@ class _PodStore:
             started = time.time()
             with contextlib.suppress(ValueError):
                 started = datetime.fromisoformat(changed.status.start_time or "").timestamp()
-        pod = CachedPod(changed.spec.node_name, PodRequest.of(spec), started, spec.name)
+        pod = CachedPod(
+            node=changed.spec.node_name,
+            request=PodRequest.of(spec),
+            started=started,
+            name=spec.name,
+            nominated_node=changed.status.nominated_node_name,
+            priority=spec.priority,
+            terminating=changed.metadata.deletion_timestamp is not None,
+        )
         self._set(spec.uid, pod if spec.wants_devices and not spec.finished else None)
 
     def delete(self, gone: PodManifest) -> None:
@@ -278,9 +336,13 @@ class _PodStore:
             cache.pods[uid] = pod
         else:
             del cache.pods[uid]
-        if pod is None or pod.node:  # one that still waits stays where it is assumed
-            cache.count_pod(uid, pod)
-            cache.assumed.pop(uid, None)
-        if pod and pod.node and pod.started == math.inf:
-            cache.bindings += 1
-        cache.pod_changed.set()
+        cache.count_pod(uid, pod)
+        if pod and pod.nominated_node and not pod.node:
+            cache.nominated[uid] = pod
+        else:
+            cache.nominated.pop(uid, None)
+        if pod is None or pod.destination:
+            cache.guessed.pop(uid, None)
+        if pod and pod.destination and pod.started == math.inf:
+            cache.placements += 1
+        cache.pod_changes.notify()

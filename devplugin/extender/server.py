@@ -1,4 +1,4 @@
-"""The extender's process: it tracks the pod in flight, and answers kube-scheduler's calls."""
+"""The extender's process, which answers kube-scheduler's calls."""
 
 import asyncio
 import collections
@@ -6,158 +6,29 @@ import contextlib
 import gc
 import logging
 import signal
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from msgspec import Raw, Struct
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from devplugin import kube
-from devplugin.extender.cache import CachedPod, ClusterCache
-from devplugin.extender.verdict import CannotTell, Fit, PodRequest, Verdict, scores
+from devplugin.extender import protocol
+from devplugin.extender.cache import NO_TIME, CachedPod, ClusterCache
+from devplugin.extender.in_flight import InFlight
+from devplugin.extender.verdict import CannotTell, Fit, Verdict, scores
 from devplugin.kube.manifests import PodManifest
 from devplugin.kube.pods import get_pod
 from devplugin.model import InputError, NoFit, PodSpec
-from devplugin.model.errors import printable
 from devplugin.system import http
 from devplugin.system.http import Response, Routes
 from devplugin.system.jobs import Supervisor
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITS_IN_VAIN = 2  # between two bindings, or a gang would wait for each of its members
-_MAX_NODES = 20_000
 _BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5
 _LABELS = {Fit: "fits", NoFit: "refused", CannotTell: "neutral"}
-
-
-@dataclass
-class _Scheduled:
-    pod: PodSpec
-    node: str
-    """Its likeliest."""
-    certain: bool
-
-
-class InFlight:
-    """Makes sure that the cache counts the scheduler's last pod before the next is judged.
-
-    The scheduler binds in the background and turns to the next pod at once, without telling an
-    extender which node won. So the next pod waits for that binding. If it does not come, as when
-    a gang waits for its last member, the pod is assumed to be on its likeliest node.
-    """
-
-    def __init__(
-        self,
-        cache: ClusterCache,
-        exists: Callable[[PodSpec], Awaitable[bool]],
-        assumed_seconds: float = 30,
-    ) -> None:
-        self._cache, self._exists, self._assumed_seconds = cache, exists, assumed_seconds
-        self._last: _Scheduled | None = None
-        # The cache's count of bindings at each of the latest waits that timed out.
-        self._waits_in_vain: collections.deque[int] = collections.deque(maxlen=_MAX_WAITS_IN_VAIN)
-
-    def passed(self, pod: PodSpec, nodes: list[str]) -> None:
-        """Records the nodes that passed `/filter`."""
-        self._last = _Scheduled(pod, nodes[0], certain=len(nodes) == 1) if nodes else None
-
-    def favoured(self, pod: PodSpec, node: str) -> None:
-        """Records the node that scored highest in `/prioritize`."""
-        if self._last and self._last.pod.uid == pod.uid:
-            self._last.node = node
-
-    async def settle(self, next_uid: str, seconds: float) -> None:
-        """Accounts for every pod before this one, waiting at most `seconds` for a binding."""
-        cache, now = self._cache, time.monotonic()
-        for uid, until in list(cache.assumed.items()):
-            if until < now or uid == next_uid:
-                del cache.assumed[uid]
-                cache.count_pod(uid, None)
-        last, self._last = self._last, None
-        if last is None or last.pod.uid == next_uid:
-            return
-        uid = last.pod.uid
-        if uid not in cache.pods and not await self._exists(last.pod):
-            return
-        was_seen = uid in cache.pods  # our watch may lag behind the scheduler's
-
-        def is_bound_or_gone() -> bool:
-            return bool(cache.pods[uid].node) if uid in cache.pods else was_seen
-
-        has_given_up = self._waits_in_vain.count(cache.bindings) == _MAX_WAITS_IN_VAIN
-        if not last.certain and not has_given_up:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    while not is_bound_or_gone():
-                        cache.pod_changed.clear()
-                        await cache.pod_changed.wait()
-        if not is_bound_or_gone():
-            cache.count_pod(uid, CachedPod(last.node, PodRequest.of(last.pod)))
-            cache.assumed[uid] = now + self._assumed_seconds
-            if not last.certain:
-                self._waits_in_vain.append(cache.bindings)
-
-
-class _Metadata(Struct):
-    name: str
-
-
-class _Node(Struct):
-    metadata: _Metadata
-
-
-class _Nodes(Struct):
-    items: list[Raw] | None = None
-
-
-@dataclass(frozen=True)
-class _ExtenderArgs:
-    """The body of both calls: a pod, and the nodes that it might go to."""
-
-    pod: PodManifest
-    names: list[str]
-    nodes: Mapping[str, Raw] | None
-    """Whole Node objects by name, from a scheduler that is not told `nodeCacheCapable`."""
-
-
-def _read_args(body: bytes) -> _ExtenderArgs:
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, Raw])
-        fields = {key.lower(): value for key, value in fields.items()}  # as Go reads them
-        pod = msgspec.json.Decoder(PodManifest | None).decode(fields.get("pod", b"null"))
-        names = msgspec.json.Decoder(list[str] | None).decode(fields.get("nodenames", b"null"))
-        listed = msgspec.json.Decoder(_Nodes | None).decode(fields.get("nodes", b"null"))
-        nodes = None
-        if names is None and listed:
-            items = listed.items or ()
-            nodes = {msgspec.json.decode(item, type=_Node).metadata.name: item for item in items}
-            names = list(nodes)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not an extender call: {printable(str(error))[:200]}") from None
-    if pod is None or names is None:
-        raise InputError("not an extender call: it needs Pod, and NodeNames or Nodes")
-    if len(names) > _MAX_NODES:
-        raise InputError(f"over the limit of {_MAX_NODES} nodes")
-    return _ExtenderArgs(pod, names, nodes)
-
-
-def _filter_result(call: _ExtenderArgs, passed: list[str], refused: Mapping[str, str]) -> Response:
-    # "Unresolvable" keeps preemption away, which asks no filter of ours and would evict in vain.
-    answer: dict[str, object] = {"FailedAndUnresolvableNodes": refused}
-    if call.nodes is None:
-        answer["NodeNames"] = passed
-    else:
-        answer["Nodes"] = {"items": [call.nodes[name] for name in passed]}
-    return Response(msgspec.json.encode(answer), kind="application/json")
-
-
-def _priority_list(by_node: Mapping[str, int]) -> Response:
-    answer = [{"Host": name, "Score": score} for name, score in by_node.items()]
-    return Response(msgspec.json.encode(answer), kind="application/json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +38,7 @@ class ExtenderLimits:
     lookup_seconds: float = 0.5
     """To ask the API server for the previous pod, if our watch has not seen it."""
     binding_seconds: float = 1
-    """To wait for the previous pod's binding."""
+    """To wait for the previous pod's binding, or for this pod's victims to go."""
     judging_seconds: float = 2.5
     node_seconds: float = 0.25
     """Of those, to count one node's new pods."""
@@ -175,7 +46,7 @@ class ExtenderLimits:
 
 
 class _Extender:
-    """Answers the scheduler's `/filter` and `/prioritize`."""
+    """Answers the scheduler's `/filter`, `/prioritize` and `/preempt`."""
 
     def __init__(
         self,
@@ -205,17 +76,24 @@ class _Extender:
 
     @property
     def routes(self) -> Routes:
-        return {("POST", "/filter"): self._filter, ("POST", "/prioritize"): self._prioritize}
+        return {
+            ("POST", "/filter"): self._filter,
+            ("POST", "/prioritize"): self._prioritize,
+            ("POST", "/preempt"): self._preempt,
+        }
 
     async def _filter(self, body: bytes) -> Response:
+        """Drops the nodes that would fail the pod, or miss its requirements."""
         with self._seconds.labels("filter").time():
-            call = _read_args(body)
-            pod = call.pod.to_model()
+            call = protocol.read_nodes_call(body)
+            pod, nominated = call.pod.to_model(), call.pod.status.nominated_node_name
             if not pod.wants_devices:
-                return _filter_result(call, call.names, {})
+                return protocol.filter_result(call, call.names, {}, {})
             async with self._one_at_a_time:
                 await self._in_flight.settle(pod.uid, self._limits.binding_seconds)
-                found = self._judge(call, pod)
+                if call.names == [nominated]:
+                    await self._wait_for_victims(call.pod, nominated)
+                found = self._judge(call.pod, call.names, self._cache.ahead_of(pod))
                 passed = [name for name, each in found.items() if not isinstance(each, NoFit)]
                 self._in_flight.passed(pod, passed)
             for kind, count in collections.Counter(map(type, found.values())).items():
@@ -224,22 +102,52 @@ class _Extender:
             refused = {
                 n: f"devplugin: {v.reason}" for n, v in found.items() if isinstance(v, NoFit)
             }
-            return _filter_result(call, passed, refused)
+            # Or the scheduler would give that node up while its victims end, and evict elsewhere.
+            is_clearing = nominated in refused and self._cache.has_terminating_pods(nominated)
+            for_now = {nominated: refused.pop(nominated)} if is_clearing else {}
+            return protocol.filter_result(call, passed, refused, for_now)
+
+    async def _wait_for_victims(self, pod: PodManifest, node: str) -> None:
+        """Lets our watch see the victims go, as the scheduler's has, or it would evict again."""
+
+        def passes() -> bool:
+            found = self._judge(pod, [node], self._cache.ahead_of(pod.to_model()))
+            return not isinstance(found[node], NoFit)
+
+        await self._cache.pod_changes.until(passes, self._limits.binding_seconds)
 
     async def _prioritize(self, body: bytes) -> Response:
+        """Scores the nodes as they are likely to be, once the unbound pods have arrived."""
         with self._seconds.labels("prioritize").time():
-            call = _read_args(body)
+            call = protocol.read_nodes_call(body)
             pod = call.pod.to_model()
-            by_node = scores(self._judge(call, pod))
-            if by_node:
-                self._in_flight.favoured(pod, max(by_node, key=by_node.__getitem__))
-            return _priority_list(by_node)
+            by_node = scores(self._judge(call.pod, call.names, self._cache.expected_beside(pod)))
+            return protocol.priority_list(self._in_flight.scored(pod, by_node))
 
-    def _judge(self, call: _ExtenderArgs, pod: PodSpec) -> dict[str, Verdict]:
+    async def _preempt(self, body: bytes) -> Response:
+        """Keeps the nodes that would pass `/filter` once their victims are gone."""
+        with self._seconds.labels("preempt").time():
+            manifest, victims = protocol.read_preempt_call(body)
+            pod, gone = manifest.to_model(), {node: each.uids for node, each in victims.items()}
+            ahead = self._cache.ahead_of(pod, but=set[str]().union(*gone.values()))
+            found = self._judge(manifest, victims, ahead, gone)
+            # An eviction cannot be taken back, so a node that there was no time for has to wait.
+            kept = [n for n, v in found.items() if not isinstance(v, NoFit) and v != NO_TIME]
+            log.debug("%s: it may preempt on %d of %d nodes", pod.name, len(kept), len(found))
+            return protocol.preempt_result({node: victims[node] for node in kept})
+
+    def _judge(
+        self,
+        manifest: PodManifest,
+        names: Collection[str],
+        arriving: Iterable[CachedPod],
+        gone: Mapping[str, Set[str]] = {},
+    ) -> dict[str, Verdict]:
+        pod = manifest.to_model()
         # To refuse a pinned pod its one node would hang the gang that it belongs to.
-        if not pod.wants_devices or call.pod.is_pinned or self._not_ready():
-            return dict.fromkeys(call.names, CannotTell("not judged"))
-        return self._cache.verdicts(pod, call.names, self._limits.judging_seconds)
+        if not pod.wants_devices or manifest.is_pinned or self._not_ready():
+            return dict.fromkeys(names, CannotTell("not judged"))
+        return self._cache.verdicts(pod, names, self._limits.judging_seconds, arriving, gone)
 
 
 async def serve(listen: tuple[str, int], kubeconfig: Path | None, limits: ExtenderLimits) -> None:

@@ -102,12 +102,12 @@ class FitQuery:
     required: frozenset[str]
 
 
-def simple_request(gpus: int, nics: int, resources: Resources) -> PodRequest:
+def simple_request(gpus: int, nics: int, resources: Resources, rails: str = "") -> PodRequest:
     """One container, with so many of the node's first GPU resource and first NIC resource."""
     gpu = next(iter(resources.gpu_resources), "nvidia.com/gpu")
     nic = next(iter(resources.nic_resources), "rdma/hca")
     wants = tuple(sorted((resource, n) for resource, n in ((gpu, gpus), (nic, nics)) if n))
-    return PodRequest(((Role.APP, wants),))
+    return PodRequest(((Role.APP, wants),), rails=rails)
 
 
 def summarise(cache: ClusterCache, keys: Sequence[str], query: FitQuery | None) -> ClusterSummary:

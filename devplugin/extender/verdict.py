@@ -21,7 +21,13 @@ from devplugin.model.devices import nics_per_gpu
 from devplugin.model.quality import Quality, matched_nics
 from devplugin.placement import candidates
 from devplugin.placement.forecast import forecast
-from devplugin.placement.requirements import REQUIREMENTS, pod_devices, requirements_met
+from devplugin.placement.rails import MAX_CHARACTERS, rail_devices
+from devplugin.placement.requirements import (
+    REQUIREMENTS,
+    pod_devices,
+    requirements_met,
+    requirements_ruled_out,
+)
 from devplugin.publish.report import Shape, Units
 
 T = TypeVar("T")
@@ -29,7 +35,7 @@ T = TypeVar("T")
 # Each container is planned in turn, on the loop. A pod may have 32 on a node of 32 devices.
 _MAX_WORK = 1024
 _MAX_CONTAINERS = 64
-_NEUTRAL_SCORE, _BEST_SCORE = 5, 10  # the scheduler's scale starts at 0
+_NEUTRAL_SCORE, BEST_SCORE = 5, 10  # the scheduler's scale starts at 0
 
 
 class FreeDevices(NamedTuple):
@@ -89,13 +95,15 @@ class PodRequest(NamedTuple):
     containers: tuple[tuple[Role, tuple[tuple[str, int], ...]], ...]
     """Each one's role, and its limits by resource."""
     strategy: str | None = None
+    rails: str = ""
 
     @classmethod
     def of(cls, spec: PodSpec) -> PodRequest:
         containers = [(c.role, tuple(sorted(c.wants.items()))) for c in spec.containers if c.wants]
-        # Both are cut short, since a request is kept for every pod in the cluster.
+        # All are cut short, since a request is kept for every pod in the cluster.
         strategy = spec.strategy.lower()[:64] if spec.strategy else None
-        return cls(tuple(containers[: _MAX_CONTAINERS + 1]), strategy)
+        rails = spec.rails[: MAX_CHARACTERS + 1]
+        return cls(tuple(containers[: _MAX_CONTAINERS + 1]), strategy, rails)
 
     @property
     def resources(self) -> set[str]:
@@ -108,7 +116,13 @@ class PodRequest(NamedTuple):
             ContainerSpec(name=str(n), role=role, wants=dict(wants))
             for n, (role, wants) in enumerate(self.containers)
         )
-        return PodSpec(name=PodName("", ""), uid="", containers=containers, strategy=self.strategy)
+        return PodSpec(
+            name=PodName("", ""),
+            uid="",
+            containers=containers,
+            strategy=self.strategy,
+            rails=self.rails,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +131,8 @@ class Fit:
 
     after: FreeDevices
     quality: Quality
-    meets: frozenset[str]
-    """The words of `devplugin/require` that hold."""
+    misses: frozenset[str]
+    """The words of `devplugin/require` that do not hold."""
     on_idle_node: Quality
     rank: tuple[tuple[float, ...], ...]
     """Its locality less an idle node's, its locality, and how little it fragments the node."""
@@ -126,9 +140,11 @@ class Fit:
 
 @dataclass(frozen=True, slots=True)
 class CannotTell:
-    """The verdict that nothing is known. Such a node passes the filter, with a neutral score."""
+    """The verdict that the placement is not known. Such a node passes, with a neutral score."""
 
     reason: str
+    misses: frozenset[str] = frozenset()
+    """The words of `devplugin/require` that no placement there would meet."""
 
 
 Verdict = Fit | NoFit | CannotTell
@@ -152,7 +168,7 @@ class Judge:
         """Whether the pod fits. `required` holds its words of `devplugin/require`."""
         key = free.units, request
         verdict = self._remember(free.shape, key, lambda: self._place(free, request))
-        if isinstance(verdict, Fit) and (unmet := required - verdict.meets):
+        if not isinstance(verdict, NoFit) and (unmet := required & verdict.misses):
             word = min(unmet)
             return NoFit(reason=f"the pod requires {word}, and {REQUIREMENTS[word]}")
         return verdict
@@ -183,13 +199,19 @@ class Judge:
         if reason := _why_not_judged(shape, request):
             return CannotTell(reason)
         found = forecast(spec, resources, shape.strategies, shape.manager, free.counts)
+        used = (each.strategy for r, each in resources.placeable.items() if r in request.resources)
+        # No strategy finds room for a first container where there is none. The rest depends on it.
+        is_hopeless = isinstance(found, NoFit) and len(request.containers) == 1
+        if shape.third_party & {request.strategy, *used} and not is_hopeless:
+            misses = requirements_ruled_out(resources, spec, free.counts)
+            return CannotTell("its strategy has a third-party stage", misses)
         if isinstance(found, NoFit):
             return found
         after = free.with_counts(found.free)
 
         devices = pod_devices(resources, spec, found.held)
-        quality = Quality.of(resources.machine, devices)
-        meets = requirements_met(resources, spec, devices)
+        quality = Quality.of(resources.machine, devices, rail_devices(resources, spec))
+        misses = frozenset(REQUIREMENTS) - requirements_met(resources, spec, found.held)
 
         idle = FreeDevices.of(shape)
         ideal = self.verdict(idle, request) if free != idle else None
@@ -197,7 +219,7 @@ class Judge:
         change = tuple(a - b for a, b in zip(quality.locality, best.locality, strict=True))
         loss = min(change, (0,) * len(change))  # to beat the idle node earns nothing
         harm = tuple(-each for each in self._fragmentation(free, after, quality))
-        return Fit(after, quality, meets, best, (loss, quality.locality, harm))
+        return Fit(after, quality, misses, best, (loss, quality.locality, harm))
 
     def _fragmentation(
         self, before: FreeDevices, after: FreeDevices, quality: Quality
@@ -223,11 +245,9 @@ class Judge:
 
 
 def _why_not_judged(shape: Shape, request: PodRequest) -> str | None:
-    resources, placeable = shape.resources, shape.resources.placeable.values()
+    resources = shape.resources
     if request.resources.isdisjoint(resources.advertised):
         return "its plugin offers nothing that the pod asks for"
-    if shape.third_party & {request.strategy, *(each.strategy for each in placeable)}:
-        return "its strategy has a third-party stage"
     most = min(_MAX_CONTAINERS, max(1, _MAX_WORK // len(resources.machine.devices)))
     if len(request.containers) > most:
         return "a pod has too many containers to be judged on a node of this size"
@@ -251,7 +271,7 @@ def scores(verdicts: Mapping[str, Verdict]) -> dict[str, int]:
     ranks = sorted({fit.rank for fit in fits.values()}, reverse=True)
     best = [rank for rank in ranks if rank[0] == ranks[0][0]]
     rest = ranks[len(best) :]
-    by_rank = {rank: max(_NEUTRAL_SCORE + 1, _BEST_SCORE - n) for n, rank in enumerate(best)}
+    by_rank = {rank: max(_NEUTRAL_SCORE + 1, BEST_SCORE - n) for n, rank in enumerate(best)}
     by_rank |= {rank: max(0, _NEUTRAL_SCORE - 1 - n) for n, rank in enumerate(rest)}
     by_fit = {key: by_rank[fit.rank] for key, fit in fits.items()}  # a rank is slow to hash
     return {

@@ -13,6 +13,7 @@ _HOSTNAME = "kubernetes.io/hostname"
 class _Annotations(msgspec.Struct):
     strategy: str | None = msgspec.field(name="devplugin/strategy", default=None)
     require: str = msgspec.field(name="devplugin/require", default="")
+    rails: str = msgspec.field(name="devplugin/rails", default="")
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -21,6 +22,7 @@ class _Metadata(msgspec.Struct, rename="camel"):
     uid: str = ""
     labels: dict[str, str] | None = None
     annotations: _Annotations | None = None
+    deletion_timestamp: str | None = None
 
 
 class _Resources(msgspec.Struct):
@@ -87,6 +89,7 @@ class _Spec(msgspec.Struct, rename="camel"):
 class _Status(msgspec.Struct, rename="camel"):
     phase: str = "Pending"
     start_time: str | None = None
+    nominated_node_name: str = ""
 
 
 class PodManifest(msgspec.Struct):
@@ -116,6 +119,7 @@ class PodManifest(msgspec.Struct):
 
     def to_model(self) -> PodSpec:
         metadata, status = self.metadata, self.status
+        annotations = metadata.annotations or _Annotations()
         first = [
             container.to_model(Role.SIDECAR if container.restart_policy == "Always" else Role.INIT)
             for container in self.spec.init_containers or ()
@@ -126,8 +130,9 @@ class PodManifest(msgspec.Struct):
             containers=(*first, *(app.to_model(Role.APP) for app in self.spec.containers or ())),
             awaiting_admission=status.phase == "Pending" and status.start_time is None,
             finished=status.phase in ("Succeeded", "Failed"),
-            strategy=metadata.annotations.strategy if metadata.annotations else None,
-            require=metadata.annotations.require if metadata.annotations else "",
+            strategy=annotations.strategy,
+            require=annotations.require,
+            rails=annotations.rails,
             labels=metadata.labels or {},
             priority=self.spec.priority or 0,
         )

@@ -62,6 +62,8 @@ class PodSpec:
     """The annotation `devplugin/strategy`."""
     require: str = ""
     """The annotation `devplugin/require`."""
+    rails: str = ""
+    """The annotation `devplugin/rails`."""
     labels: Mapping[str, str] = field(default_factory=dict)
     priority: int = 0
     wants_devices: bool = field(init=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from devplugin.model.devices import Distance, Gpu, Nic
@@ -25,6 +25,8 @@ class Quality:
     nvlink_pairs: int
     nvlinks: int
     link_layers: int
+    off_rails: int = 0
+    """The devices that are not on the rails that the pod names, if it names any."""
     same_pf_pairs: int = 0
     """Pairs of NICs that are functions of one PF, and so share its link."""
     gpudirect_pairs: int
@@ -44,8 +46,10 @@ class Quality:
     rate_gbps: float
 
     @classmethod
-    def of(cls, machine: Machine, device_ids: Iterable[str]) -> Quality:
-        """Measures the devices with these IDs."""
+    def of(
+        cls, machine: Machine, device_ids: Iterable[str], rails: Set[str] | None = None
+    ) -> Quality:
+        """Measures the devices with these IDs. `rails` has those of the rails that are wanted."""
         gpus, nics, reach = _devices(machine, device_ids)
         pairs = [(a.id, b.id) for a, b in itertools.combinations(gpus, 2)]
         links = [machine.nvlinks(*pair) for pair in pairs]
@@ -55,6 +59,7 @@ class Quality:
             nvlink_pairs=sum(map(bool, links)),
             nvlinks=sum(links),
             link_layers=len({layer for nic in nics for layer in nic.link_layers}),
+            off_rails=0 if rails is None else sum(d.id not in rails for d in (*gpus, *nics)),
             same_pf_pairs=sum(math.comb(n, 2) for n in Counter(nic.link for nic in nics).values()),
             gpudirect_pairs=_matching(reach, Distance.PXB),
             same_numa_pairs=_matching(reach, Distance.NODE),
@@ -80,6 +85,7 @@ class Quality:
             self.nvlink_pairs,
             self.nvlinks,
             -self.link_layers,
+            -self.off_rails,
             -self.same_pf_pairs,
             self.gpudirect_pairs,
             self.same_numa_pairs,

@@ -70,6 +70,8 @@ class Request:
     """The pod's. Empty if its spec is not known, as for a static pod."""
     priority: int | None = None
     """The pod's `spec.priority`, or None if its spec is not known."""
+    rails: frozenset[str] = frozenset()
+    """IDs of the GPUs and NICs on the rails that the pod's `devplugin/rails` names."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

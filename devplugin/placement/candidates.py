@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from devplugin.model import Candidate, Container, Demand, Request
 from devplugin.placement.packing import viable, viable_apart
+from devplugin.placement.rails import rail_devices
 from devplugin.placement.request import NumaHint
 from devplugin.resources import AdvertisedResource, Mode, Resources
 
@@ -180,6 +181,7 @@ def to_request(
         namespace=pod.namespace if pod else None,
         labels=spec.labels if spec else {},
         priority=spec.priority if spec else None,
+        rails=rail_devices(resources, container.pod_spec) or frozenset(),
     )
 
 

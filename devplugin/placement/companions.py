@@ -11,6 +11,7 @@ from devplugin.model.devices import count_links
 from devplugin.model.ids import candidate_of
 from devplugin.model.machine import components
 from devplugin.model.quality import Quality
+from devplugin.placement.rails import rail_devices
 from devplugin.resources import ACCOMPANYING, Resources
 from devplugin.resources.advertised import is_healthy
 from devplugin.strategy.binders import TopologyBinder
@@ -71,7 +72,8 @@ def all_devices(resources: Resources, container: Container, holds: Ids) -> froze
 
 def measure(resources: Resources, container: Container, holds: Ids) -> Quality:
     """How good the container's devices would be with `holds`."""
-    return Quality.of(resources.machine, all_devices(resources, container, holds))
+    rails = rail_devices(resources, container.pod_spec)
+    return Quality.of(resources.machine, all_devices(resources, container, holds), rails)
 
 
 def _fixed(resource: str, devices: Sequence[Device]) -> Demand:

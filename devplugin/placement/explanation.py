@@ -8,6 +8,7 @@ from devplugin.model.snapshot import UnixTime
 from devplugin.placement.companions import all_devices
 from devplugin.placement.decide import decide
 from devplugin.placement.outcome import Outcome
+from devplugin.placement.rails import rail_devices
 from devplugin.placement.request import Cause, Decision, Fallback
 from devplugin.strategy.pipeline import PipelineStep
 
@@ -42,20 +43,25 @@ def runner_up(outcome: Outcome, among: Iterable[Decision]) -> RunnerUp | None:
     winner = outcome.decisions[0]
     won = all_devices(resources, outcome.container, winner.plan)
     idle = resources.devices(winner.request.free)
+    rails = rail_devices(resources, outcome.container.pod_spec)
 
     def standing(devices: frozenset[str]) -> tuple[tuple[float, ...], ...]:
         in_order = tuple(device in devices for device in machine.devices)
-        return Quality.of(machine, devices).rank, leftovers(machine, idle - devices), in_order
+        return (
+            Quality.of(machine, devices, rails).rank,
+            leftovers(machine, idle - devices),
+            in_order,
+        )
 
     second = max(plans.keys() - {won}, key=standing, default=None)
     if second is None:
         return None
-    quality, ours, theirs = Quality.of(machine, second), standing(won), standing(second)
+    quality, ours, theirs = Quality.of(machine, second, rails), standing(won), standing(second)
     if ours < theirs:
         lost_on = "strategy"  # its stages, or the pod's other containers, overruled `topology`
     elif ours[0] != theirs[0]:
         values = zip(
-            fields(Quality), astuple(Quality.of(machine, won)), astuple(quality), strict=True
+            fields(Quality), astuple(Quality.of(machine, won, rails)), astuple(quality), strict=True
         )
         lost_on = next(field.name for field, a, b in values if a != b)
     else:

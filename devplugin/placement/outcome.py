@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from devplugin.model import Container, Grants, PodName
+from devplugin.model import Container, Grants, PodName, PodSpec
 from devplugin.model.quality import Quality
 from devplugin.placement.companions import companions, measure
 from devplugin.placement.decide import decide, third_party_strategies
@@ -21,6 +21,7 @@ from devplugin.resources import Resources
 _NOTABLE = {
     "nvlink_pairs": ("NVLink pairs", True),
     "nvlinks": ("NVLinks", True),
+    "off_rails": ("Devices off the pod's rails", False),
     "same_pf_pairs": ("NIC pairs that share a link", False),
     "gpudirect_pairs": ("GPUDirect pairs", True),
     "same_numa_pairs": ("GPU-NIC pairs on one NUMA node", True),
@@ -109,11 +110,12 @@ class Assessor:
         others = {
             r: ids for r, ids in container.holds.items() if r not in self.resources.advertised
         }
-        strategy = container.pod_spec.strategy if container.pod_spec else None
-        if (key := (*wants.items(), *others.items(), strategy)) not in self._idle:
+        spec = container.pod_spec
+        strategy, rails = (spec.strategy, spec.rails) if spec else (None, "")
+        if (key := (*wants.items(), *others.items(), strategy, rails)) not in self._idle:
             if len(self._idle) >= self._MOST_REMEMBERED:
                 self._idle.clear()
-            self._idle[key] = self._on_idle_node(wants, others, strategy)
+            self._idle[key] = self._on_idle_node(wants, others, strategy, rails)
         return Outcome(
             container=container,
             holds=holds,
@@ -125,12 +127,12 @@ class Assessor:
         )
 
     def _on_idle_node(
-        self, wants: Mapping[str, int], others: Grants, strategy: str | None
+        self, wants: Mapping[str, int], others: Grants, strategy: str | None, rails: str
     ) -> Quality | None:
         free = free_ids(self.resources, sick_too=True)
         if wants.keys().isdisjoint(free):
             return None
-        request = first_request(wants, free, strategy, others)
+        request = first_request(wants, free, strategy, others, rails)
         if third_party_strategies(request, self.resources, self._strategies):
             return None
         plan = decide(request, self.resources, self._strategies).plan
@@ -153,7 +155,7 @@ class Comparison:
 
 
 def replay(
-    resources: Resources, holds: Grants, free: Grants, strategy: str | None
+    resources: Resources, holds: Grants, free: Grants, spec: PodSpec | None
 ) -> ContainerRequest | None:
     """The container's request again, with its own devices free. None if we would choose nothing."""
     ours = {r: ids for r, ids in holds.items() if r in resources.advertised}
@@ -163,7 +165,8 @@ def replay(
     wants = {r: len(known[r]) for r in resources.advertised if r in known}
     freed = {r: ids.union(known.get(r, ())) for r, ids in free.items()}
     others = {r: ids for r, ids in holds.items() if r not in ours}
-    return first_request(wants, freed, strategy, others)
+    strategy, rails = (spec.strategy, spec.rails) if spec else (None, "")
+    return first_request(wants, freed, strategy, others, rails)
 
 
 def compare(

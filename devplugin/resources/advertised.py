@@ -180,6 +180,8 @@ class Resources:
     """Why each device that is not offered is not, by ID."""
     hidden: frozenset[str] = frozenset()
     """Those of them that are GPUs which the config's selectors or pools pass over."""
+    rails: tuple[frozenset[str], ...] = ()
+    """The IDs of each rail's NICs and GPUs, by its position."""
     conditions: Mapping[str, Condition]
     """What is wrong with each device that has something wrong, by ID."""
     warnings: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Which NICs are rails: the GPUs' own, as against those for storage or management."""
+"""The rails: the GPUs' own NICs, as against those for storage or management."""
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -36,6 +36,29 @@ class Rails:
         if not without_rails:
             warnings.append("no rails here (not every GPU has a NIC at PXB): offering all NICs")
         return without_rails
+
+    def by_position(self) -> tuple[frozenset[str], ...]:
+        """The IDs of each rail, in PCI order: the NICs on one link, and the GPUs that they serve.
+
+        Positions must agree between nodes, so selectors and health play no part in them.
+        """
+        machine = self.machine
+        others = self._off_rail(machine.nics) or {}
+        nics = [nic for nic in machine.nics if nic.id not in others]
+        rails: dict[str, set[str]] = {}
+        for nic in nics:
+            rails.setdefault(nic.link, set()).add(nic.id)
+        gpus_by_links: dict[tuple[str, ...], list[str]] = {}
+        for gpu in machine.gpus if nics else ():
+            least = min(machine.distance(gpu.id, nic.id) for nic in nics)
+            nearest = {nic.link: None for nic in nics if machine.distance(gpu.id, nic.id) == least}
+            gpus_by_links.setdefault(tuple(nearest), []).append(gpu.id)
+        # GPUs that have the same nearest links share them out in order.
+        for links, gpus in gpus_by_links.items():
+            for n in range(len(links) * len(gpus)):
+                rails[links[n // len(gpus)]].add(gpus[n // len(links)])
+        serving = {link for links in gpus_by_links for link in links}
+        return tuple(frozenset(rails[link]) for link in rails if link in serving)
 
     def _off_rail(self, nics: Sequence[Nic]) -> dict[str, str] | None:
         """Why each NIC is not some GPU's own; None if the machine has no rails.

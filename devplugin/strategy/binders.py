@@ -113,7 +113,9 @@ def _topology_objective(machine: Machine, width: int) -> Objective:
         terms,
         gain=gain,
         fabric=Fabric.of(machine),
-        measure=Measure(lambda ids: Quality.of(machine, ids).rank, partial(leftovers, machine)),
+        measure=Measure(
+            lambda ids, rails: Quality.of(machine, ids, rails).rank, partial(leftovers, machine)
+        ),
         approximate=not _is_tree(machine, groups),
     )
 
@@ -190,8 +192,11 @@ class FirstFitBinder:
     def bind(self, request: Request) -> Placement:
         grants = {}
         for demand in request.demands:
-            forced_first = sorted(demand.candidates, key=lambda c: not c.must_include)
-            grants[demand.resource] = demand.deal(forced_first[: demand.span])
+            in_order = sorted(
+                demand.candidates,
+                key=lambda c: (not c.must_include, c.device.id not in request.rails),
+            )
+            grants[demand.resource] = demand.deal(in_order[: demand.span])
         return Placement(grants=grants)
 
 

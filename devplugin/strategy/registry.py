@@ -82,11 +82,21 @@ class Strategies(Mapping[str, Strategy]):
 def is_built_in(pipeline: Pipeline) -> bool:
     """Whether every stage of `pipeline` is ours, so that composing it runs no other package."""
     stages = {"filter": pipeline.filters, "sorter": pipeline.sorters, "binder": [pipeline.binder]}
-    return all(
-        (each if isinstance(each, str) else each.name).lower() in _STAGES[kind]
-        for kind in stages
-        for each in stages[kind]
-    )
+    return all(_name(each) in _STAGES[kind] for kind in stages for each in stages[kind])
+
+
+def less_third_party_sorters(pipeline: Pipeline) -> Pipeline | None:
+    """A built-in pipeline whose placements are just as good, if there is one.
+
+    That holds under the binder `topology`, for which a sorter only breaks ties.
+    """
+    sorters = tuple(each for each in pipeline.sorters if _name(each) in _STAGES["sorter"])
+    ours = msgspec.structs.replace(pipeline, sorters=sorters)
+    return ours if is_built_in(ours) and _name(ours.binder) == "topology" else None
+
+
+def _name(stage: str | Stage) -> str:
+    return (stage if isinstance(stage, str) else stage.name).lower()
 
 
 def compose(name: str, pipeline: Pipeline) -> Strategy:

@@ -113,6 +113,16 @@ def test_the_second_scheduler_runs_alone_without_a_lease_at_the_clusters_version
     assert only_container(objects["Deployment"])["image"].endswith(":v1.33.4")
 
 
+@pytest.mark.parametrize("served", [["v1alpha1"], ["v1beta1", "v1"]])
+def test_pods_are_given_to_the_second_scheduler_by_the_newest_api_served(served):
+    group, kind = "admissionregistration.k8s.io", "MutatingAdmissionPolicy"
+    flags = [f"--api-versions={group}/{version}/{kind}" for version in served]
+    scheduler = ON | {"forResources": ["rdma/"]}
+    policy = render(*flags, scheduler=scheduler)[kind, "devplugin-scheduler"]
+    assert policy["apiVersion"] == f"{group}/{served[-1]}"
+    assert f"needs {kind}" in helm({"scheduler": scheduler}).stderr
+
+
 def test_the_second_scheduler_may_not_take_the_first_ones_pods():
     done = helm({"scheduler": ON | {"schedulerName": "default-scheduler"}})
     assert "choose another" in done.stderr

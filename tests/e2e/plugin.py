@@ -13,7 +13,7 @@ from tests.e2e.cluster import condition, until
 from tests.e2e.pods import GPU, NIC
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-_CHART = DEPLOY / "helm" / "devplugin"
+CHART = DEPLOY / "helm" / "devplugin"
 _RELEASE = "devplugin"
 _PODS = "--selector=app.kubernetes.io/name=devplugin"
 
@@ -30,7 +30,7 @@ def installed(cluster, values):
     }
     plugin = Plugin(cluster, MACHINES[values["topology"]]())
     try:
-        cluster.helm("install", _RELEASE, _CHART, "--values=-", stdin=json.dumps(values))
+        cluster.helm("install", _RELEASE, CHART, "--values=-", stdin=json.dumps(values))
         plugin.wait_until_serving()
         yield plugin
     finally:
@@ -101,7 +101,7 @@ class Plugin:
 
     def upgrade(self, values, *flags):
         """Returns as the rollout begins."""
-        arguments = "upgrade", _RELEASE, _CHART, "--reuse-values", "--values=-", *flags
+        arguments = "upgrade", _RELEASE, CHART, "--reuse-values", "--values=-", *flags
         self.cluster.helm(*arguments, stdin=json.dumps(values))
 
     def edit_config(self, text):

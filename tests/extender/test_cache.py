@@ -5,16 +5,14 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from devplugin.extender.cache import ClusterCache, NodeManifest
-from devplugin.extender.server import InFlight
+from devplugin.extender.cache import NO_TIME, ClusterCache, NodeManifest
+from devplugin.extender.in_flight import InFlight
 from devplugin.extender.verdict import CannotTell, Fit
 from devplugin.kube.manifests import PodManifest
-from devplugin.model import NoFit
 from tests.support.cluster import Plugin, busy, node_manifest, pod_manifest
 from tests.support.plugin import GPU, NIC, in_loop
 
 LONG_AGO = "2000-01-01T00:00:00Z"
-NO_TIME = NoFit(reason="there was no time to judge this node")
 
 
 def node(name, plugin):
@@ -41,7 +39,7 @@ def verdicts(cache, asking, seconds=60):
     return cache.verdicts(asking.to_model(), list(cache.nodes), seconds)
 
 
-def test_a_node_that_there_was_no_time_for_is_refused_unless_its_verdict_is_remembered():
+def test_a_node_that_there_was_no_time_for_is_neutral_unless_its_verdict_is_remembered():
     cache = cache_of(
         pod("p", 3, node="uncounted"), new=busy(1, 6), known=busy(7), uncounted=busy(5)
     )
@@ -104,6 +102,10 @@ def test_a_node_whose_reports_are_all_unreadable_alike_is_logged_once(caplog):
     assert len(caplog.records) == 1
 
 
+def expected(cache):
+    return [each.destination for each in cache.expected_beside(pod("next", 1).to_model())]
+
+
 async def exists(spec):
     return spec.uid != "deleted"
 
@@ -112,7 +114,8 @@ async def waits_for(in_flight, name, nodes="ab"):
     """Whether the pod after this one would wait for its binding."""
     in_flight.passed(pod(name, 1).to_model(), list(nodes))
     settling = asyncio.create_task(in_flight.settle("next", 60))
-    await asyncio.sleep(0)
+    for _ in range(5):
+        await asyncio.sleep(0)
     return settling.cancel()
 
 
@@ -134,10 +137,15 @@ async def test_two_slow_bindings_end_the_waiting_until_a_pod_is_bound():
 
 
 @in_loop
-async def test_nobody_waits_for_a_pod_with_one_node_and_it_is_counted_there():
-    cache = cache_of(a=Plugin())
-    assert not await waits_for(InFlight(cache, exists), "p", nodes="a")
-    assert free_gpus(cache) == 7
+async def test_a_nomination_ends_the_wait_and_needs_no_guess():
+    cache = cache_of(pod("p", 1), a=Plugin(), b=Plugin())
+    in_flight = InFlight(cache, exists)
+    in_flight.passed(pod("p", 1).to_model(), ["a", "b"])
+    asyncio.get_running_loop().call_soon(cache.pod_store.put, pod("p", 1, nominated="b"))
+    await in_flight.settle("next", 600)
+    assert expected(cache) == ["b"]
+    cache.pod_store.put(pod("p", 1))
+    assert expected(cache) == []
 
 
 @pytest.mark.parametrize("name", ["deleted", "next"])
@@ -145,7 +153,7 @@ async def test_nobody_waits_for_a_pod_with_one_node_and_it_is_counted_there():
 async def test_a_pod_is_not_kept_waiting_by_a_deleted_one_or_by_itself(name):
     cache = cache_of(a=Plugin(), b=Plugin())
     assert not await waits_for(InFlight(cache, exists), name)
-    assert free_gpus(cache) == 8
+    assert expected(cache) == []
 
 
 @in_loop
@@ -155,19 +163,19 @@ async def test_a_pod_that_is_deleted_during_the_wait_is_counted_nowhere():
     in_flight.passed(pod("p", 1).to_model(), ["a", "b"])
     asyncio.get_running_loop().call_soon(cache.pod_store.delete, pod("p", 1))
     await in_flight.settle("next", 0.01)
-    assert free_gpus(cache) == 8
+    assert expected(cache) == []
 
 
-@pytest.mark.parametrize(("bound", "free_at_last"), [(False, 8), (True, 7)])
+@pytest.mark.parametrize("bound", [False, True])
 @in_loop
-async def test_an_assumed_pod_expires_unless_it_is_bound(bound, free_at_last):
+async def test_a_guess_ends_with_the_binding_or_in_time(bound):
     cache = cache_of(a=Plugin(), b=Plugin())
-    in_flight = InFlight(cache, exists, assumed_seconds=-1)
+    in_flight = InFlight(cache, exists, guess_seconds=-1)
     await time_out_on(in_flight, "p")
-    cache.pod_store.put(pod("p", 1, node="a" if bound else ""))
-    assert free_gpus(cache) == 7
+    cache.pod_store.put(pod("p", 1, node="b" if bound else ""))
+    assert expected(cache) == ([] if bound else ["a"])
     await in_flight.settle("next", 0)
-    assert free_gpus(cache) == free_at_last
+    assert expected(cache) == []
 
 
 @in_loop
@@ -175,6 +183,6 @@ async def test_another_pods_scores_do_not_move_the_pod_in_flight():
     cache = cache_of(a=Plugin(), b=Plugin())
     in_flight = InFlight(cache, exists)
     in_flight.passed(pod("p", 1).to_model(), ["a", "b"])
-    in_flight.favoured(pod("other", 1).to_model(), "b")
+    in_flight.scored(pod("other", 1).to_model(), {"a": 9, "b": 10})
     await in_flight.settle("next", 0)
-    assert free_gpus(cache) == 7
+    assert expected(cache) == ["a"]

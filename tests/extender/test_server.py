@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import random
 import re
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -27,6 +28,7 @@ SPLIT, WHOLE = (0, 1, 4, 5), (0, 1, 2, 3)
 FOUR = pod_manifest("four", 4, 4, require="same-numa")
 LONG_AGO = "2000-01-01T00:00:00Z"
 PATIENT = ExtenderLimits(lookup_seconds=30, binding_seconds=30, judging_seconds=30, node_seconds=30)
+NO_WAIT = replace(PATIENT, binding_seconds=0)
 
 
 @pytest.fixture
@@ -129,13 +131,9 @@ async def test_a_misspelled_requirement_keeps_the_pod_waiting(scheduling):
 @in_loop
 async def test_what_cannot_be_judged_passes_with_a_neutral_score(scheduling, caplog):
     text = busy(*SPLIT).report()
-    plugged_in = text.replace('"strategy":"topology"', '"strategy":"own"').replace(
-        '"topologyManager"', '"strategies":{"own":{"binder":"installed"}},"topologyManager"'
-    )
     nodes = {
         "silent": None,
         "stale": busy(*SPLIT),
-        "third-party": plugged_in,
         "newer": text.replace('"version":1', '"version":2'),
         "cut": text[:99],
         "huge": text + " " * 200_000,
@@ -203,14 +201,132 @@ async def test_the_next_pod_waits_to_learn_where_the_last_was_bound(scheduling, 
 
 
 @in_loop
-async def test_a_pod_that_stays_unbound_is_counted_on_its_best_node(scheduling):
-    limits = replace(PATIENT, binding_seconds=0)
+async def test_a_guess_lowers_a_score_and_refuses_nothing(scheduling):
     first = pod_manifest("first", 4, 4)
-    async with scheduling(first, limits=limits, idle=Plugin(), whole=busy(*WHOLE)) as extender:
+    async with scheduling(first, limits=NO_WAIT, idle=Plugin(), whole=busy(*WHOLE)) as extender:
         await extender.passed(first)
         await extender.scores(first)
-        assert await extender.passed(FOUR) == ["idle"]
-        assert await extender.passed(first) == ["idle", "whole"]  # it is not in its own way
+        assert await extender.passed(FOUR) == ["idle", "whole"]
+        assert await extender.scores(FOUR) == {"idle": 10, "whole": 0}
+        await extender.passed(first)
+        assert (await extender.scores(first))["whole"] == 10  # it is not in its own way
+
+
+async def schedule_gang(extender, members, room, rng):
+    """As kube-scheduler does while it binds nobody. `room` has each node's count of GPUs."""
+    room, chosen = dict(room), []
+    for member in members:
+        extender.cluster.put(member)
+        size = int(member["spec"]["containers"][0]["resources"]["limits"][GPU])
+        fitting = [node for node in room if room[node] >= size]
+        passed = (await extender.call("filter", member, fitting))["NodeNames"]
+        scores = await extender.scores(member, passed)
+        chosen.append(max(passed, key=lambda node: (scores[node], rng.random())))
+        room[chosen[-1]] -= size
+    return sorted(chosen)
+
+
+@in_loop
+async def test_a_gang_that_fills_the_cluster_is_placed_even_after_a_failed_attempt(scheduling):
+    nodes, rng = {f"n{n:02}": Plugin() for n in range(12)}, random.Random(1)
+    async with scheduling(limits=NO_WAIT, **nodes) as extender:
+        for attempt in range(3):
+            members = [pod_manifest(f"{attempt}-{n}", 8, 8) for n in range(12)]
+            room = dict.fromkeys(nodes, 8)
+            assert await schedule_gang(extender, members, room, rng) == list(nodes)
+
+
+@in_loop
+async def test_ties_are_broken_for_a_gang_alone_so_that_the_guesses_hold(scheduling):
+    nodes = {f"n{n}": Plugin() for n in range(8)}
+    members = [pod_manifest(f"p{n}", 4, 4, rails="0-3") for n in range(8)]
+    async with scheduling(limits=NO_WAIT, **nodes) as extender:
+        await extender.passed(members[0])
+        assert set((await extender.scores(members[0])).values()) == {10}
+        members[0]["metadata"]["labels"] = {"scheduling.x-k8s.io/pod-group": "job"}
+        room = dict.fromkeys(nodes, 8)
+        assert await schedule_gang(extender, members, room, random.Random(1)) == list(nodes)
+
+
+@in_loop
+async def test_a_nominated_pod_keeps_its_devices_from_all_but_higher_priorities(scheduling):
+    first = pod_manifest("first", 4, 4, nominated="a", priority=1)
+    async with scheduling(first, limits=NO_WAIT, a=busy(*WHOLE)) as extender:
+        for priority, passed in (0, []), (1, []), (2, ["a"]):
+            assert await extender.passed(pod_manifest("p", 4, priority=priority)) == passed
+        assert await extender.passed(first) == ["a"]
+
+
+def tenants(**held):
+    """A node whose pods hold these GPUs, as its report and as the API server have them."""
+    ids = {name: {GPU: [f"GPU{n}" for n in gpus]} for name, gpus in held.items()}
+    pods = [pod_manifest(name, len(held[name]), node=name[0], started=LONG_AGO) for name in held]
+    return Plugin(held=ids), pods
+
+
+@in_loop
+async def test_preemption_is_kept_to_the_nodes_on_which_the_pod_would_then_pass(scheduling):
+    (a, on_a), (b, on_b) = tenants(a1=SPLIT, a2=(2, 3, 6, 7)), tenants(b1=WHOLE, b2=(4, 5, 6, 7))
+    async with scheduling(*on_a, *on_b, a=a, b=b, c=None) as extender:
+        assert await extender.preempts(FOUR, a=["a1"], b=["b1", "cpu"], c=["c1"]) == ["b", "c"]
+        assert await extender.preempts(FOUR, a=["a1", "a2"], b=["cpu"]) == ["a"]
+        assert await extender.preempts(pod_manifest("no-devices"), a=["a1"]) == ["a"]
+        assert await extender.passed(FOUR) == ["c"]  # nobody has gone yet
+        whole = {"a": {"Pods": on_a[:1]}, "b": {"Pods": on_b[:1], "NumPDBViolations": 2}}
+        answer = await extender.http.post(
+            "/preempt", json={"Pod": FOUR, "NodeNameToVictims": whole}
+        )
+        kept = {"b": {"Pods": [{"UID": "b1"}], "NumPDBViolations": 2}}
+        assert answer.json() == {"NodeNameToMetaVictims": kept}
+
+
+@in_loop
+async def test_a_node_that_there_was_no_time_for_passes_but_loses_no_pod(scheduling):
+    a, pods = tenants(a1=WHOLE)
+    async with scheduling(*pods, limits=replace(PATIENT, judging_seconds=-1), a=a) as extender:
+        odd = pod_manifest("odd", 3, 7)  # no other test has left a verdict on it
+        assert await extender.preempts(odd, a=["a1"]) == []
+        assert (await extender.passed(odd), await extender.scores(odd)) == (["a"], {"a": 5})
+
+
+PREEMPTOR = pod_manifest("urgent", 4, require="same-numa", nominated="a")
+
+
+@in_loop
+async def test_a_preemptor_is_not_refused_because_our_watch_has_yet_to_see_its_victim_go(
+    scheduling,
+):
+    a, pods = tenants(a1=WHOLE, a2=(4, 5, 6, 7))
+    async with scheduling(*pods, PREEMPTOR, a=a) as extender:
+        asking = asyncio.create_task(extender.passed(PREEMPTOR))
+        for _ in range(3):
+            await extender.http.get("/healthz")
+        extender.cluster.delete(PODS, "a1")
+        assert await asking == ["a"]
+
+
+@pytest.mark.parametrize("terminating", [False, True])
+@in_loop
+async def test_a_preemptor_keeps_its_node_while_a_victim_ends(scheduling, terminating):
+    a, pods = tenants(a1=(0, 1), a2=(4, 5))
+    pods[0]["metadata"]["deletionTimestamp"] = LONG_AGO if terminating else None
+    async with scheduling(*pods, PREEMPTOR, limits=NO_WAIT, a=a) as extender:
+        answer = await extender.call("filter", PREEMPTOR)
+        refused = "a" in answer["FailedNodes"], "a" in answer["FailedAndUnresolvableNodes"]
+        assert refused == (terminating, not terminating)
+
+
+@in_loop
+async def test_nodes_with_the_pods_rails_free_come_first_and_can_be_required(scheduling):
+    nodes = {"other-half": busy(*WHOLE), "one-short": busy(0), "free": busy(7), "idle": Plugin()}
+    async with scheduling(**nodes) as extender:
+        scores = await extender.scores(pod_manifest("p", 4, 4, rails="0-3"))
+        assert scores == {"free": 10, "idle": 9, "one-short": 4, "other-half": 3}
+        must = pod_manifest("p", 4, 4, rails="0-3", require="rails")
+        assert await extender.passed(must) == ["free", "idle"]
+        assert await extender.passed(pod_manifest("p", 4, rails="3-0")) == list(nodes)
+        refused = await extender.refused(pod_manifest("p", 4, rails="3-0", require="rails"))
+        assert "'3-0' is not a number or range" in refused["idle"]
 
 
 @in_loop

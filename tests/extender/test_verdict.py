@@ -1,3 +1,4 @@
+import cProfile
 from dataclasses import replace
 
 import pytest
@@ -5,8 +6,10 @@ import pytest
 from devplugin.extender.verdict import CannotTell, Fit, FreeDevices, Judge, PodRequest, scores
 from devplugin.model import ContainerSpec, NoFit, Role
 from devplugin.publish import report
-from tests.support.cluster import Plugin
+from tests.support.cluster import Plugin, busy
 from tests.support.plugin import GPU, NIC, pod
+
+MEMORY = "devplugin/gpu-memory"
 
 
 def verdict(*containers, machine="hgx-h100", required=()):
@@ -61,3 +64,65 @@ def test_scores_stay_on_the_scale_and_on_their_side_of_neutral():
     ranks = [((loss,), (-n,)) for loss in (0, -1) for n in range(7)]
     found = scores({str(rank): replace(fit, rank=rank) for rank in ranks})
     assert list(found.values()) == [10, 9, 8, 7, 6, 6, 6, 4, 3, 2, 1, 0, 0, 0]
+
+
+class Stage:
+    """A third-party stage of every kind, which only the node may run."""
+
+    def keep(self, *_):
+        raise AssertionError
+
+    key = bind = keep
+
+
+STAGE = f"'{__name__}:Stage'"
+
+
+def with_stage(pipeline, held, gpus, required=(), rails="", **settings):
+    config = f"{{strategy: own, strategies: {{own: {{{pipeline}}}}}}}" if pipeline else "version: 1"
+    text = busy(*held, config=config, **settings).report()
+    assert "Stage" not in text
+    reading = report.read(text)
+    free = FreeDevices.of(reading.shape).less(reading.held.get("", {}))
+    request = PodRequest(((Role.APP, ((GPU, gpus),)),), rails=rails)
+    return Judge().verdict(free, request, frozenset(required))
+
+
+@pytest.mark.parametrize("held", [(0, 1, 4, 5), (0, 1, 2, 3)])
+def test_a_third_party_sorter_only_breaks_ties_and_so_leaves_the_verdict(held):
+    sorted_, plain = (with_stage(p, held, 4) for p in (f"sorters: [{STAGE}, index]", ""))
+    assert sorted_.rank == plain.rank
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [f"filters: [{STAGE}]", f"binder: {STAGE}", f"sorters: [{STAGE}], binder: first-fit"],
+)
+@pytest.mark.parametrize(
+    ("good", "bad", "asked"),
+    [
+        ((), (0, 4), {"gpus": 7}),
+        ((0,), (0, 4), {"gpus": 4, "policy": "single-numa-node"}),
+        ((0,), (0, 4), {"gpus": 4, "required": ["same-numa"]}),
+        ((4,), (0,), {"gpus": 4, "required": ["rails"], "rails": "0-3"}),
+        ((0, 1, 4), (0, 1, 4, 5), {"gpus": 2, "required": ["nvlink"], "machine": "pcie-bridged"}),
+    ],
+)
+def test_under_other_stages_only_what_no_strategy_could_do_is_refused(pipeline, good, bad, asked):
+    assert isinstance(with_stage(pipeline, good, **asked), CannotTell)
+    assert isinstance(with_stage(pipeline, bad, **asked), NoFit)
+
+
+def test_the_work_for_gpu_memory_does_not_depend_on_its_unit():
+    def calls(mib):
+        config = f"gpus: {{memory: {{devices: '*', unitMiB: {mib}}}}}"
+        shape = report.read(Plugin(config=config, policy="restricted").report()).shape
+        wants = ((MEMORY, 8192 // mib),)
+        request = PodRequest(((Role.INIT, wants), (Role.APP, wants), (Role.APP, wants)))
+        for held in 0, 1:  # the first fills the caches
+            free = FreeDevices.of(shape).less({MEMORY: {held: 20480 // mib}})
+            with cProfile.Profile() as profile:
+                assert isinstance(Judge().verdict(free, request), Fit)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(256) < 1.05 * calls(4096)

@@ -40,12 +40,26 @@ def every_set(asked):
 
 def brute_force(asked):
     machine, sets = asked.machine, every_set(asked)
-    ranks = [Quality.of(machine, chosen).rank for chosen in sets]
+    ranks = [Quality.of(machine, chosen, asked.rails).rank for chosen in sets]
     top = max(ranks)
     return max(
         (chosen for chosen, rank in zip(sets, ranks, strict=True) if rank == top),
         key=lambda s: (leftovers(machine, asked.idle - s), [d in s for d in machine.devices]),
     )
+
+
+@pytest.mark.parametrize("is_tree", [True, False])
+def test_equals_brute_force_with_any_rails(is_tree):
+    rng, mattered = random.Random(1), 0
+    for _ in range(80):
+        machine = random_machine(rng, rng.randint(1, 6), rng.randint(0, 4))
+        machine = machine if is_tree else with_one_wrong_cell(rng, machine)
+        plain = random_request(rng, machine)
+        asked = replace(plain, rails=frozenset(d for d in machine.devices if rng.random() < 0.5))
+        got = granted(bind(asked, TopologyBinder()))
+        assert got == brute_force(asked)
+        mattered += got != brute_force(plain)
+    assert mattered > 10
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -95,14 +95,27 @@ def node_manifest(name, plugin, labels=()):
     return {"metadata": metadata, "status": {"allocatable": {GPU: "8"}}}
 
 
-def pod_manifest(name, gpus=0, nics=0, node="", started=None, require=None, limits=(), **spec):
+def pod_manifest(
+    name,
+    gpus=0,
+    nics=0,
+    node="",
+    started=None,
+    require=None,
+    limits=(),
+    rails=None,
+    nominated="",
+    **spec,
+):
     limits = {r: str(n) for r, n in {GPU: gpus, NIC: nics, **dict(limits)}.items() if n}
-    annotations = {"devplugin/require": require} if require else {}
+    annotations = {"devplugin/require": require, "devplugin/rails": rails}
+    annotations = {key: text for key, text in annotations.items() if text}
+    waiting = {"phase": "Pending", "nominatedNodeName": nominated}
     containers = [{"name": "main", "resources": {"limits": limits}}]
     return {
         "metadata": {"name": name, "namespace": "default", "uid": name, "annotations": annotations},
         "spec": {"nodeName": node, "containers": containers, **spec},
-        "status": {"phase": "Running", "startTime": started} if started else {"phase": "Pending"},
+        "status": {"phase": "Running", "startTime": started} if started else waiting,
     }
 
 
@@ -204,6 +217,17 @@ class Extender:
 
     async def refused(self, manifest):
         return (await self.call("filter", manifest))["FailedAndUnresolvableNodes"]
+
+    async def preempts(self, manifest, **victims):
+        """The nodes that are kept, given the victims' names on each."""
+        listed = {
+            node: {"Pods": [{"UID": uid} for uid in uids], "NumPDBViolations": 1}
+            for node, uids in victims.items()
+        }
+        body = {"Pod": manifest, "NodeNameToVictims": None, "NodeNameToMetaVictims": listed}
+        kept = (await self.http.post("/preempt", json=body)).json()["NodeNameToMetaVictims"]
+        assert kept == {node: listed[node] for node in kept}
+        return list(kept)
 
     async def scores(self, manifest, names=None):
         return {e["Host"]: e["Score"] for e in await self.call("prioritize", manifest, names)}

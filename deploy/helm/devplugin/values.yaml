@@ -164,6 +164,7 @@ extender:
 scheduler:
   enabled: false
   schedulerName: devplugin
+  forResources: []  # give it every new pod with a limit that starts so, such as [nvidia.com/, rdma/]
   image:
     repository: registry.k8s.io/kube-scheduler
     tag: ""  # the cluster's version at the time of the install or upgrade

@@ -12,6 +12,7 @@ _CRITERIA = {
     "nvlink_pairs": "GPU pairs with NVLink",
     "nvlinks": "NVLinks",
     "link_layers": "kinds of link layer",
+    "off_rails": "devices off the pod's rails",
     "same_pf_pairs": "NIC pairs that share a link",
     "gpudirect_pairs": "GPUDirect pairs",
     "same_numa_pairs": "same-NUMA GPU-NIC pairs",

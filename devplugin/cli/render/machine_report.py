@@ -1,7 +1,7 @@
 """What `devplugin topo` prints: the machine as a tree, a matrix of links, and its groups."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from rich.console import Console
 from rich.text import Text
@@ -10,6 +10,7 @@ from devplugin.cli.render import counted, hanging
 from devplugin.cli.render.layout import Branch, hierarchy
 from devplugin.model import Device, Distance, Gpu, LinkLayer, Machine, Nic, Port
 from devplugin.model.errors import printable
+from devplugin.resources import Resources
 
 _TIERS = {
     Distance.PHB: "host bridge (PHB)",
@@ -28,7 +29,8 @@ _KINDS = {  # each one's style and meaning
 }
 
 
-def show(machine: Machine, left_out: Mapping[str, str], warnings: Sequence[str]) -> None:
+def show(resources: Resources) -> None:
+    machine, left_out, warnings = resources.machine, resources.left_out, resources.warnings
     console = Console()
     width = console.width
     sections: list[tuple[str, Iterable[Text]]] = [
@@ -38,6 +40,7 @@ def show(machine: Machine, left_out: Mapping[str, str], warnings: Sequence[str])
         ("Data Direct: a NIC's distances are its DMA function's", _dma_functions(machine, width)),
         ("SR-IOV: a PF and its VFs share one link", _virtual_functions(machine, width)),
         ("Affinity groups, tightest first", _groups(machine, width)),
+        ("Rails, as devplugin/rails numbers them", _rails(resources, width)),
         ("Not offered", _reasons(machine, left_out, width)),
         ("Warnings", (line for warning in warnings for line in hanging("  - ", warning, width))),
     ]
@@ -72,6 +75,12 @@ def _groups(machine: Machine, width: int) -> Iterator[Text]:
         for group in level.groups:
             names = (device.name for id, device in machine.devices.items() if id in group)
             yield from hanging("    - ", " ".join(names), width)
+
+
+def _rails(resources: Resources, width: int) -> Iterator[Text]:
+    for position, rail in enumerate(resources.rails):
+        names = (device.name for id, device in resources.machine.devices.items() if id in rail)
+        yield from hanging(f"  {position}: ", " ".join(names), width)
 
 
 def _reasons(machine: Machine, left_out: Mapping[str, str], width: int) -> Iterator[Text]:

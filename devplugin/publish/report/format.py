@@ -23,6 +23,7 @@ MAX_CHARACTERS = 320
 MAX_WARNINGS = 16
 
 Number = Annotated[int, Meta(ge=0, lt=1 << 20)]
+_Devices = Annotated[list[Number], Meta(max_length=MAX_DEVICES)]
 _Name = Annotated[str, Meta(max_length=MAX_CHARACTERS)]
 
 
@@ -67,7 +68,7 @@ class PoolRecord(_Record):
     """A resource whose IDs name no device."""
 
     resource: _Name
-    nics: Annotated[list[Number], Meta(max_length=MAX_DEVICES)]
+    nics: _Devices
     near: bool = False
 
 
@@ -83,13 +84,16 @@ class ShapeRecord(_Record):
     offers: Annotated[list[ResourceRecord], Meta(max_length=128)]
     topology_manager: TopologyManager
     pools: Annotated[list[PoolRecord], Meta(max_length=64)] = []
-    accompanying: Annotated[list[Number], Meta(max_length=MAX_DEVICES)] = []
+    accompanying: _Devices = []
     shared_links: Annotated[list[list[Number]], Meta(max_length=MAX_DEVICES)] = []
     """The NICs of each PF that has several functions."""
     levels: Annotated[list[list[list[Number]]], Meta(max_length=32)] | None = None
     """Unless they are the derived ones."""
     strategies: dict[_Name, Pipeline | None] = {}
     """None for one with a third-party stage, which the scheduler must never load."""
+    less_sorters: dict[_Name, Pipeline] = {}
+    """Of those, the ones whose third-party stages only break ties, without these stages."""
+    rails: Annotated[list[_Devices], Meta(max_length=MAX_DEVICES)] = []
 
 
 class ConditionRecord(_Record):

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from devplugin.config import Config, Invalid
+from devplugin.config import Config, Invalid, Pipeline
 from devplugin.model import (
     AffinityLevel,
     Distance,
@@ -40,7 +40,7 @@ class Shape:
     """With every device healthy."""
     strategies: Strategies
     third_party: frozenset[str]
-    """The strategies that only the node can run."""
+    """The strategies that only the node can run. Plain `topology` stands in for each."""
     manager: TopologyManager
     notes: dict[Hashable, Any] = field(default_factory=dict)
     """For a reader to remember things in, so that they go when the last such node does."""
@@ -108,12 +108,14 @@ def _shape(encoded: bytes) -> Shape:
         > wire.MAX_IDS
     ):
         raise ValueError(f"over the limit of {wire.MAX_IDS} IDs")
-    own = {name: p for name, p in shape.strategies.items() if p and is_built_in(p)}
-    strategies = Strategies(Config(strategies=own))
-    third_party = frozenset(name.lower() for name in shape.strategies.keys() - own.keys())
+    pipelines = shape.strategies | shape.less_sorters
+    own = {name: p for name, p in pipelines.items() if p and is_built_in(p)}
+    strategies = Strategies(Config(strategies=dict.fromkeys(pipelines, Pipeline()) | own))
+    third_party = frozenset(name.lower() for name in pipelines.keys() - own.keys())
     for advertised in shape.offers:
-        if advertised.strategy not in strategies and advertised.strategy.lower() not in third_party:
+        if advertised.strategy not in strategies:
             raise ValueError(f"it lacks the strategy {advertised.strategy!r}")
+    ids = list(machine.devices)
 
     def nics(numbers: list[int]) -> tuple[Nic, ...]:
         if any(n < len(machine.gpus) for n in numbers):
@@ -138,6 +140,7 @@ def _shape(encoded: bytes) -> Shape:
         pool_selections={},
         accompanying=nics(shape.accompanying),
         left_out={},
+        rails=tuple(frozenset(ids[n] for n in rail) for rail in shape.rails),
         conditions={},
         warnings=(),
     )

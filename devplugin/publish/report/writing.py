@@ -14,6 +14,7 @@ from devplugin.publish.report import format as wire
 from devplugin.resources import AdvertisedResource, Resources
 from devplugin.resources.advertised import is_healthy
 from devplugin.strategy.pipeline import Strategy
+from devplugin.strategy.registry import less_third_party_sorters
 
 
 def write(
@@ -31,6 +32,11 @@ def write(
     shape.strategies = {
         name: None if strategies[name].third_party else pipeline
         for name, pipeline in config.strategies.items()
+    }
+    shape.less_sorters = {
+        name: ours
+        for name, pipeline in config.strategies.items()
+        if strategies[name].third_party and (ours := less_third_party_sorters(pipeline))
     }
     report = wire.ReportRecord(
         version=1,
@@ -87,6 +93,7 @@ def _shape(resources: Resources, manager: TopologyManager) -> wire.ShapeRecord:
         accompanying=[number[nic.id] for nic in resources.accompanying],
         shared_links=[sorted(number[nic] for nic in nics) for nics in machine.shared_links],
         levels=None if machine.levels == machine.derived_levels() else levels,
+        rails=[sorted(map(number.__getitem__, rail)) for rail in resources.rails],
     )
 
 

@@ -119,7 +119,7 @@ def _best(problem: Problem, choices: Iterable[_Choice]) -> tuple[_Choice, bool]:
 
     def for_the_pod(choice: _Choice) -> tuple[float, ...]:
         shared_places = sum(item.shared_place for item in choice)
-        return *measure.pod(objective.ids(_taken(choice))), -shared_places
+        return *measure.pod(objective.ids(_taken(choice)), problem.rails), -shared_places
 
     def for_the_next(choice: _Choice) -> tuple[float, ...]:
         order = sum(item.order_bit for item in choice)

@@ -17,9 +17,10 @@ _PAIR = 1 << 24  # one more joined pair beats any number of links
 class Scale:
     """The unit of each criterion: so large that no sum of later criteria reaches it.
 
-    From the top: the criteria about the pod; the shared devices' places in the sorters' order,
-    summed; the criteria about leftovers; the sorters' order, with one bit for each candidate, the
-    first highest. So no two sets tie, and a score's lowest `width` bits name its set.
+    From the top: the devices on the pod's rails; the criteria about the pod; the shared devices'
+    places in the sorters' order, summed; the criteria about leftovers; the sorters' order, with one
+    bit for each candidate, the first highest. So no two sets tie, and a score's lowest `width` bits
+    name its set.
     """
 
     def __init__(self, width: int, *, pod: int, leftovers: int) -> None:
@@ -30,7 +31,8 @@ class Scale:
         self.leftovers = units(leftovers, 1 << width)
         self.shared_order = 1 << (width + _CRITERION_BITS * leftovers)
         self.pod = units(pod, self.shared_order << width)
-        self.floor = -(self.shared_order << width + _CRITERION_BITS * pod + _CRITERION_BITS)
+        self.on_rails = self.shared_order << width + _CRITERION_BITS * pod
+        self.floor = -(self.on_rails << _CRITERION_BITS)
         """Below every score."""
 
 
@@ -114,7 +116,8 @@ class Fabric:
 class Measure(NamedTuple):
     """The criteria themselves, as functions of device IDs. Greater is better."""
 
-    pod: Callable[[list[str]], tuple[float, ...]]
+    pod: Callable[[list[str], frozenset[str]], tuple[float, ...]]
+    """It also takes the devices of the pod's rails."""
     leftovers: Callable[[list[str]], tuple[float, ...]]
 
 

@@ -48,7 +48,7 @@ class Problem:
     """A `Request` in the search's terms: bit masks for sets of devices, and integer gains."""
 
     def __init__(self, request: Request, objective: Objective) -> None:
-        self.objective = objective
+        self.objective, self.rails = objective, request.rails
         self.demands = sorted(
             (demand for demand in request.demands if demand.candidates),
             key=lambda d: (not isinstance(d.candidates[0].device, Gpu), d.resource),
@@ -67,6 +67,7 @@ class Problem:
                 shared_place = place * weight if candidate.total > 1 else 0
                 gain = objective.gain(candidate.device, self.idle) + order_bit
                 gain -= shared_place * objective.scale.shared_order
+                gain += objective.scale.on_rails if candidate.device.id in self.rails else 0
                 device_bit, forced = objective.bits[candidate.device.id], candidate.must_include > 0
                 items.append(Item(gain, order_bit, device_bit, forced, shared_place))
             self._wants.append(Want(demand.span, items, items[0].device_bit <= objective.gpus))

@@ -234,7 +234,11 @@ class ApiServer:
 
 def _manifest(pod: PodSpec, node_name: str) -> _Json:
     metadata: _Json = {"namespace": pod.name.namespace, "name": pod.name.name, "uid": pod.uid}
-    annotations = {"devplugin/strategy": pod.strategy, "devplugin/require": pod.require or None}
+    annotations = {
+        "devplugin/strategy": pod.strategy,
+        "devplugin/require": pod.require or None,
+        "devplugin/rails": pod.rails or None,
+    }
     metadata["annotations"] = {key: text for key, text in annotations.items() if text is not None}
     metadata["labels"] = dict(pod.labels)
     spec = {

@@ -14,6 +14,7 @@ extenders:
   - urlPrefix: http://{{ include "devplugin.partName" (list . "scheduler-extender") }}.{{ .Release.Namespace }}.svc:{{ .Values.scheduler.extenderPort }}
     filterVerb: filter
     prioritizeVerb: prioritize
+    preemptVerb: preempt
     weight: 20
     nodeCacheCapable: true
     ignorable: true
