@@ -43,10 +43,13 @@ class Faults:
             await broken.__aenter__()
 
     async def mend(self, now):
-        for name, (until, broken) in list(self.active.items()):
-            if now >= until:
-                await broken.__aexit__(None, None, None)
-                del self.active[name]
+        for name in [name for name, (until, _) in self.active.items() if now >= until]:
+            await self._end(name)
+
+    async def _end(self, name):
+        if name in self.active:
+            await self.active[name][1].__aexit__(None, None, None)
+            del self.active[name]
 
     def every(self):
         """Each fault, with the most admissions that it lasts. Slow ones are kept short."""
@@ -192,25 +195,27 @@ class Faults:
             if process.returncode != 2:  # a bad config, with the last good one out of reach
                 process.send_signal(ending)
             await process.wait()
-        await self._until_served()
+        if not await self.rig.kubelet.registry.changes.until(self._is_served, 2):
+            for name in NO_LIST:  # the first instance may be waiting in the same way
+                await self._end(name)
+        await eventually(self._is_served)
 
     @contextlib.asynccontextmanager
     async def other_plugin(self):
         async with foreign_plugin(self.rig.root, GPU, "theirs"):
             await self.rig.kubelet.wait_for(GPU, lambda devices: devices[0].id == "theirs")
-        await self._until_served()
+        await eventually(self._is_served)
         yield
 
     def _serving(self):
         return [client.socket for client in self.rig.kubelet.registry.clients.values()]
 
-    async def _until_served(self):
-        """Waits until the kubelet has dropped whoever left, and has our resources back."""
+    def _is_served(self):
+        """Whether the kubelet has dropped whoever left, and has our resources back."""
         registry = self.rig.kubelet.registry
-        await eventually(lambda: not any(is_dead(client.socket) for client in registry.watches))
-        await eventually(
-            lambda: len(self._serving()) == 2 and registry.devices[GPU][0].id != "theirs"
-        )
+        gpus = [device.id for device in registry.devices.get(GPU, ())]
+        is_stale = any(is_dead(client.socket) for client in registry.watches)
+        return not is_stale and len(self._serving()) == 2 and gpus not in ([], ["theirs"])
 
     def list_empty(self):
         return _set(self.rig.kubelet, "empty_lists", math.inf)

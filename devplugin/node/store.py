@@ -82,6 +82,13 @@ class AllocationStore:
         self._set(self.allocations.after_grant(allocation))
         await self._sync_briefly(write=True)
 
+    async def take_over(self) -> None:
+        """Reads what another instance has granted. Without the file, only a list can tell."""
+        await self._sync_briefly(write=True)
+        if self._file.trouble:
+            self.reconciled, self._reconciled_for = False, frozenset()
+            self._set(self.allocations, is_news=True)
+
     def learn_available(
         self,
         resource: str,

@@ -1,5 +1,7 @@
 """The kubelet takes `X`, `X::0` and a renamed `X` for three devices."""
 
+import logging
+
 import pytest
 
 from devplugin.model import Role
@@ -202,3 +204,22 @@ async def test_a_kubelet_that_still_has_the_old_list_cannot_give_a_gpu_twice():
             await client.allocate(["GPU0"])
         await client.allocate(["GPU1"])
         assert withheld(await n.kubelet.wait_for(GPU, withheld)) == {"GPU1"}
+
+
+@in_loop
+async def test_an_instance_that_stood_by_without_the_state_folder_waits_for_a_list(caplog):
+    """It cannot know what the younger one granted, and by then the IDs may be others."""
+    caplog.set_level(logging.INFO)
+    async with bench("gb200", SLICED) as n:
+        (n.root / "state").write_text("not a folder")
+        async with n.serving():
+            await n.offered()
+            async with n.serving():
+                await eventually(lambda: caplog.text.count("registered at") == 4)
+                await n.allocate({GPU: 1}, name="old")
+                n.kubelet.list_gone = True
+                n.configure({})
+                await eventually(lambda: caplog.text.count(f"Offering 4 of {GPU}") == 2)
+            await eventually(lambda: f"{GPU} is not offered until" in caplog.text)
+            n.kubelet.list_gone = False
+            await n.kubelet.wait_for(GPU, lambda listed: withheld(listed) == {"GPU0"})

@@ -88,6 +88,9 @@ class LowestFirst:
             raise Refused(f"cannot pick {size} of {available}")
         return [*must_include, *sorted({*available} - {*must_include})][:size]
 
+    async def take_over(self):
+        pass
+
     async def allocate(self, resource, ids):
         self.calls.append(("allocate", resource, sorted(ids)))
         nodes = (DeviceNode(container_path=f"/dev/{i}", host_path=f"/host/{i}") for i in ids)

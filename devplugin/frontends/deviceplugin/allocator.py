@@ -123,6 +123,9 @@ class Allocator:
         )
         return edits
 
+    async def take_over(self) -> None:
+        await self._store.take_over()
+
     def _remember_ids(self, before: NodeState, now: NodeState) -> None:
         if now.resources is not before.resources or now.kept != before.kept:
             for resource, entries in now.device_lists().items():

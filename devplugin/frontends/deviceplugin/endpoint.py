@@ -22,6 +22,7 @@ import functools
 import logging
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import grpc
@@ -87,30 +88,29 @@ class Endpoint:
             registering.cancel()
 
     async def _stay_registered(self, socket: Path) -> None:
-        pause = _FIRST_PAUSE_SECONDS
+        folder, pause = self._folder, _FIRST_PAUSE_SECONDS
         while True:
-            if self._folder.superseded(socket):
+            if folder.superseded(socket):
                 self._report(logging.INFO, "standing by while a younger instance serves it")
-                await self._changes.until(lambda: not self._folder.superseded(socket))
-            if is_dead(self._folder.kubelet_socket):
-                self._report(logging.WARNING, f"waiting for {self._folder.kubelet_socket}")
-                await self._changes.until(lambda: not is_dead(self._folder.kubelet_socket))
+                await self._changes.until(lambda: not folder.superseded(socket))
+                await self.service.backend.take_over()
+                if self.service.closed:
+                    return
+            if is_dead(folder.kubelet_socket):
+                self._report(logging.WARNING, f"waiting for {folder.kubelet_socket}")
+                await self._changes.until(lambda: not is_dead(folder.kubelet_socket))
                 pause = _FIRST_PAUSE_SECONDS
-            kubelet, rivals = self._folder.kubelet(), self._folder.rivals(socket)
+            has_changed = functools.partial(self._has_changed, socket, folder.epoch(socket))
             if await self._register(socket):
                 since = time.monotonic()
-                await self._hold(socket, kubelet, rivals)
+                await self._hold(has_changed)
                 if time.monotonic() - since > _LONGEST_PAUSE_SECONDS:
                     pause = _FIRST_PAUSE_SECONDS
-            await self._pause(pause, socket, kubelet, rivals)
+            await self._changes.until(has_changed, pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    async def _pause(self, seconds: float, socket: Path, kubelet: object, rivals: set[str]) -> None:
-        """Backs off, until the kubelet restarts or a rival goes away."""
-        folder = self._folder
-        await self._changes.until(
-            lambda: folder.kubelet() != kubelet or rivals - folder.rivals(socket), seconds
-        )
+    def _has_changed(self, socket: Path, epoch: object) -> bool:
+        return self._folder.epoch(socket) != epoch or self._folder.superseded(socket)
 
     async def _register(self, socket: Path) -> bool:
         """Registers once. Returns whether a stream is, or was, open as a result."""
@@ -146,17 +146,9 @@ class Endpoint:
         self._report(logging.INFO, f"registered at {socket.name}")
         return True
 
-    async def _hold(self, socket: Path, kubelet: object, rivals: set[str]) -> None:
+    async def _hold(self, has_changed: Callable[[], bool]) -> None:
         """Returns when it is time to register again."""
-
-        def is_due() -> bool:
-            present = self._folder.rivals(socket)
-            if self._folder.kubelet() != kubelet or rivals - present:
-                return True
-            rivals.update(present)
-            return not self.service.streaming or self._folder.superseded(socket)
-
-        await self._changes.until(is_due)
+        await self._changes.until(lambda: has_changed() or not self.service.streaming)
 
     def _report(self, level: int, state: str) -> None:
         if state != self._state:

@@ -7,6 +7,7 @@ import secrets
 import stat
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,6 +34,9 @@ class Folder:
         self._dead: set[tuple[str, int]] = set()
         """Other plugins' abandoned sockets, by name and time of making."""
         self._next_probe = 0.0
+        self._seen: set[str] = set()
+        """The sockets that were there at the last look, or have been made since."""
+        self._departures: Counter[str] = Counter()
         excess = len(bytes(self.new_socket(""))) - MAX_PATH_BYTES
         if excess > 0:
             raise InputError(
@@ -47,15 +51,26 @@ class Folder:
 
     def siblings(self, socket: Path) -> set[str]:
         """The names of other instances' sockets for the same resource."""
-        prefix = socket.name.rpartition("-")[0]
-        return {name for name in self._names() if name.startswith(prefix)} - {socket.name}
+        return {name for name in self._names() if _family(name) == _family(socket.name)} - {
+            socket.name
+        }
 
     def superseded(self, socket: Path) -> bool:
         """Whether a younger instance has a socket for the same resource."""
         return any(name > socket.name for name in self.siblings(socket))
 
-    def rivals(self, socket: Path) -> set[str]:
-        """The siblings, and other plugins' live sockets, whose names do not tell their resource."""
+    def epoch(self, socket: Path) -> object:
+        """A value that changes when the kubelet restarts, or a rival for the resource goes away.
+
+        A rival is a sibling, or any other plugin, whose socket's name does not tell its resource.
+        """
+        present = self._names() | self._foreign()
+        self._departures.update(map(_family, self._seen - present))
+        self._seen = present
+        return self._kubelet(), self._departures[""], self._departures[_family(socket.name)]
+
+    def _foreign(self) -> set[str]:
+        """The names of other plugins' live sockets."""
         foreign = set()
         with contextlib.suppress(OSError):
             for path in self.path.iterdir():
@@ -66,13 +81,13 @@ class Folder:
         if time.monotonic() >= self._next_probe:
             self._next_probe = time.monotonic() + _PROBE_SECONDS
             self._dead = {each for each in foreign if _is_abandoned(self.path / each[0])}
-        return self.siblings(socket) | {name for name, _ in foreign - self._dead}
+        return {name for name, _ in foreign - self._dead}
 
     def listening(self) -> set[str]:
         """The names of the live sockets, whoever's they are. Raises OSError."""
         return {path.name for path in self.path.iterdir() if path.is_socket() and not is_dead(path)}
 
-    def kubelet(self) -> tuple[int, int] | None:
+    def _kubelet(self) -> tuple[int, int] | None:
         """What tells one run of the kubelet from the next, or None while it has no socket."""
         try:
             status = self.kubelet_socket.stat()
@@ -100,7 +115,10 @@ class Folder:
             self._inotify = inotify
             try:
                 self.rewatch()
-                async for _ in inotify:
+                async for event in inotify:
+                    name = str(event.name)  # it may be gone again before the next look
+                    if Mask.CREATE in event.mask and name.endswith(".sock"):
+                        self._seen |= {name} - {self.kubelet_socket.name}
                     notify()
             finally:
                 self._inotify = None
@@ -116,6 +134,11 @@ class Folder:
             return {path.name for path in self.path.iterdir() if _SOCKET_NAME.fullmatch(path.name)}
         except OSError:
             return set()
+
+
+def _family(name: str) -> str:
+    """Equal for our sockets of one resource, and empty for another plugin's."""
+    return name.rpartition("-")[0] if _SOCKET_NAME.fullmatch(name) else ""
 
 
 def _is_abandoned(socket: Path) -> bool:

@@ -41,6 +41,9 @@ class Backend(Protocol):
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits: ...
 
+    async def take_over(self) -> None:
+        """Catches up with another instance, which has been answering these calls in our place."""
+
 
 class Service:
     """One resource's gRPC handlers. `idle_gate` hears of each call."""
@@ -54,7 +57,7 @@ class Service:
         self.streaming = False
         """Whether the newest stream is live. A kubelet leaves open those that it has replaced."""
         self.closed = False
-        self._backend = backend
+        self.backend = backend
         self._changes = changes
         self._devices = b""
         self._edition = 0
@@ -154,7 +157,7 @@ class Service:
     async def _prefer(self, request: bytes) -> Message:
         response = pb.PreferredAllocationResponse()
         for wanted in pb.PreferredAllocationRequest.FromString(request).container_requests:
-            ids = await self._backend.prefer(
+            ids = await self.backend.prefer(
                 self.resource,
                 wanted.available_deviceIDs[:],
                 wanted.must_include_deviceIDs[:],
@@ -166,7 +169,7 @@ class Service:
     async def _allocate(self, request: bytes) -> Message:
         response = pb.AllocateResponse()
         for wanted in pb.AllocateRequest.FromString(request).container_requests:
-            edits = await self._backend.allocate(self.resource, wanted.devices_ids[:])
+            edits = await self.backend.allocate(self.resource, wanted.devices_ids[:])
             answer = response.container_responses.add(envs=edits.env, annotations=edits.annotations)
             for mount in edits.mounts:
                 answer.mounts.add(container_path=mount.container_path, host_path=mount.host_path)

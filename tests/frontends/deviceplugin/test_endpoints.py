@@ -192,6 +192,15 @@ async def test_it_takes_its_resource_back_when_another_plugin_leaves(killed):
         await serves(kubelet, "g0")
 
 
+@pytest.mark.parametrize("killed", [False, True])
+@in_loop
+async def test_a_plugin_that_came_and_went_between_two_looks_is_noticed(killed):
+    async with served() as (kubelet, _):
+        leave_dead_socket(path := kubelet.root / "device-plugins/vendor.sock")
+        os.utime(path, (0, 0)) if killed else path.unlink()
+        await eventually(lambda: kubelet.registry.registrations == {GPU: 2, NIC: 2})
+
+
 @in_loop
 async def test_streams_that_the_kubelet_leaves_open_do_not_pile_up(root):
     async with Kubelet(root, random.Random(1)) as kubelet, plugin(root, {GPU: entries("g0")}):
