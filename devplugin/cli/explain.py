@@ -20,7 +20,7 @@ from devplugin.node.conflicts import withheld
 from devplugin.placement import Assessor, decide
 from devplugin.placement.companions import all_devices
 from devplugin.placement.explanation import explain, rivals
-from devplugin.placement.rails import parse_rails
+from devplugin.placement.rails import lacking_rails, parse_rails
 from devplugin.placement.request import first_request, free_ids
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
@@ -82,6 +82,8 @@ def command(
     resources = build_resources(
         snapshot, settings, {**conditions, **(live.conditions if live else {})}
     )
+    if lacking := lacking_rails(resources, rails):
+        raise InputError(f"--rails: {lacking}")
     allocations = Allocations(records=live.allocations if live else frozenset())
     held = find_devices(resources.machine, busy, "--busy") | withheld(allocations, resources).keys()
     free = {r: ids - allocations.held_ids(r) for r, ids in free_ids(resources, held).items()}

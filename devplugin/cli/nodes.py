@@ -11,13 +11,14 @@ import msgspec
 from devplugin.cli import options
 from devplugin.cli.options import flag, json_text
 from devplugin.extender.cache import ClusterCache
-from devplugin.extender.summary import FitQuery, simple_request, summarise
+from devplugin.extender.summary import simple_request, summarise
 from devplugin.extender.verdict import PodRequest
 from devplugin.kube import Api, ApiError, connect_as_user
 from devplugin.kube.pods import get_pod
 from devplugin.model import InputError, PodName, PodSpec
 from devplugin.placement.rails import parse_rails
-from devplugin.placement.requirements import parse_requirements
+from devplugin.placement.requirements import check_requirements
+from devplugin.resources import Resources
 
 _KEYS = "topology.kubernetes.io/zone,topology.kubernetes.io/rack,nvidia.com/gpu.clique"
 _COUNT = click.IntRange(min=0, max=1 << 20)
@@ -57,15 +58,17 @@ def command(
     if parse_rails(rails, "--rails") and not (gpus or nics):
         raise InputError("--rails needs a request; give --gpus or --nics")
     cache, spec = asyncio.run(_list_cluster(connect_as_user(kubeconfig, context), pod))
-    required = parse_requirements(require, spec.rails if spec else rails, "--require")
-    asked = partial(simple_request, gpus, nics, rails=rails)
-    query = FitQuery(asked, required) if gpus or nics else None
+    query = None
     if spec:
         if not spec.wants_devices:
             raise InputError(f"--pod: {spec.name} asks for no devices")
+        check_requirements(spec)
         cache.count_pod(spec.uid, None)  # if it is running, its own devices are free to it
-        request = PodRequest.of(spec)
-        query = FitQuery(lambda _: request, required | parse_requirements(spec.require, spec.rails))
+    if spec or gpus or nics:
+        spec = spec or PodSpec(name=PodName("", ""), uid="", containers=(), rails=rails)
+        spec = replace(spec, require=f"{spec.require} {require}")
+        check_requirements(spec, "--require")
+        query = partial(_request, PodRequest.of(spec), gpus, nics)
     found = summarise(cache, list(dict.fromkeys(options.words(by))), query)
     if_none = "Every node is well." if found.nodes else "No node has GPUs or RDMA NICs."
     if unhealthy:
@@ -76,6 +79,13 @@ def command(
         from devplugin.cli.render import nodes_report
 
         nodes_report.show(found, if_none)
+
+
+def _request(pod: PodRequest, gpus: int, nics: int, resources: Resources) -> PodRequest:
+    """The pod, with one container of so many GPUs and NICs if it has none of its own."""
+    return pod._replace(
+        containers=pod.containers or simple_request(gpus, nics, resources).containers
+    )
 
 
 async def _list_cluster(api: Api, pod: str | None) -> tuple[ClusterCache, PodSpec | None]:

@@ -8,8 +8,8 @@ from devplugin.model import InputError, PodSpec
 from devplugin.model.errors import unknown
 from devplugin.placement import Outcome
 from devplugin.placement.companions import all_devices, companions
-from devplugin.placement.rails import parse_rails
-from devplugin.placement.requirements import parse_requirements, requirements_met
+from devplugin.placement.rails import lacking_rails, parse_rails
+from devplugin.placement.requirements import check_requirements, requirements_met
 from devplugin.resources import Mode, Resources
 
 
@@ -44,18 +44,17 @@ def pod_warnings(spec: PodSpec, outcomes: Sequence[Outcome]) -> Iterator[tuple[s
         why = unknown("strategy", spec.strategy[:63], strategies)
         yield "UnknownStrategy", f"The annotation devplugin/strategy is ignored: {why}"
     try:
-        named = parse_rails(spec.rails, "The annotation devplugin/rails is ignored")
-        if named and max(named) >= (count := len(resources.rails)):
-            yield "UnknownRails", f"This node has {count} rails, from 0, and so no {max(named)}."
+        parse_rails(spec.rails, "The annotation devplugin/rails is ignored")
     except InputError as error:
         yield "UnknownRails", str(error)
+    if lacking := lacking_rails(resources, spec.rails):
+        yield "UnknownRails", f"The annotation devplugin/rails is {spec.rails!r}, but {lacking}."
     try:
-        source = "The annotation devplugin/require is ignored"
-        required = parse_requirements(spec.require, spec.rails, source)
+        check_requirements(spec, "The annotation devplugin/require is ignored")
     except InputError as error:
         yield "RequirementUnmet", str(error)
         return
-    if required:
+    if required := spec.required:
         held = {each.container.spec.name: each.holds for each in outcomes if each.container.spec}
         met = requirements_met(resources, spec, held)
         if unmet := ", ".join(sorted(required - met)):

@@ -24,7 +24,7 @@ from devplugin.kube.manifests import PodManifest
 from devplugin.kube.watch import Watch
 from devplugin.model import InputError, NoFit, PodName, PodSpec, Role
 from devplugin.model.pods import peak
-from devplugin.placement.requirements import parse_requirements
+from devplugin.placement.requirements import check_requirements
 from devplugin.publish import report
 from devplugin.publish.report import Reading, Units
 from devplugin.system.changes import Changes
@@ -39,6 +39,7 @@ NO_REPORT = CannotTell("it publishes no report")
 _STALE = CannotTell("its report is stale: it lacks a pod that has started")
 NO_TIME = CannotTell("there was no time to judge it")
 """The next call finds more verdicts remembered, and gets further."""
+_RESERVED = NoFit(reason="the pod would take devices that a nominated pod needs")
 
 
 class _Annotations(msgspec.Struct):
@@ -148,10 +149,10 @@ class ClusterCache:
     ) -> dict[str, Verdict]:
         """Judges the pod on each named node, for so long.
 
-        The `arriving` pods are counted first. `gone` has, by node, the UIDs of pods to leave out.
+        The `arriving` pods need room too. `gone` has, by node, the UIDs of pods to do without.
         """
         try:
-            required = parse_requirements(pod.require, pod.rails)
+            check_requirements(pod)
         except InputError as error:
             return dict.fromkeys(names, NoFit(reason=str(error)))
         request, now, deadline = PodRequest.of(pod), time.time(), time.monotonic() + seconds
@@ -164,37 +165,43 @@ class ClusterCache:
                 return free
             if time.monotonic() > deadline and not self.judge.knows(free, request):
                 return NO_TIME
-            return self.judge.verdict(free, request, required)
+            return self.judge.verdict(free, request)
+
+        def verdict_beside(free: FreeDevices, others: list[CachedPod]) -> Verdict:
+            """Of unbound pods the node may admit any first, so one order that suits all will do.
+
+            But a pod of higher priority that still waits would come second, and must not lose.
+            """
+            last = verdict(self._after(free, others, deadline))
+            if not isinstance(last, NoFit) and all(o.priority <= pod.priority for o in others):
+                return last
+            if isinstance(first := verdict(free), Fit):
+                theirs = [each.request for each in others]
+                if self.judge.refusals(first.after, theirs) > self.judge.refusals(free, theirs):
+                    return _RESERVED
+            return first
 
         found: dict[str, Verdict] = {}
         # By `id`, which is quicker than to hash what is free. It is kept, so that no `id` recurs.
         alike: dict[int, tuple[object, Verdict]] = {}
         for name in names:
-            free = self.free(name, now, deadline, gone.get(name))
+            free = self.free(name, now, deadline)
+            if name in gone and not isinstance(free, CannotTell):
+                free = self._without(self.nodes[name], gone[name], deadline)
             if name in arrivals and not isinstance(free, CannotTell):
-                free = self._after(free, arrivals[name], deadline)
+                found[name] = verdict_beside(free, arrivals[name])
+                continue
             if id(free) not in alike:
                 alike[id(free)] = free, verdict(free)
             found[name] = alike[id(free)][1]
         return found
 
-    def free(
-        self, name: str, now: float, deadline: float = math.inf, gone: Set[str] | None = None
-    ) -> FreeDevices | CannotTell:
-        """What is free on a node, once these pods are `gone`.
-
-        `now` is Unix time, and `deadline` monotonic.
-        """
+    def free(self, name: str, now: float, deadline: float = math.inf) -> FreeDevices | CannotTell:
+        """What is free on a node. `now` is Unix time, and `deadline` monotonic."""
         if (node := self.nodes.get(name)) is None:
             return NO_REPORT
-        if gone:
-            staying = {uid: pod for uid, pod in node.pods.items() if uid not in gone}
-            free, stale_at = self._count(node.reading, staying, deadline)
-        elif node.counted:
-            free, stale_at = node.counted
-        else:
-            free, stale_at = counted = self._count(node.reading, node.pods, deadline)
-            node.counted = None if free is NO_TIME else counted
+        free, stale_at = counted = node.counted or self._count(node.reading, node.pods, deadline)
+        node.counted = None if free is NO_TIME else counted
         return free if now < stale_at else _STALE
 
     def count_pod(self, uid: str, pod: CachedPod | None) -> None:
@@ -234,6 +241,20 @@ class ClusterCache:
                 stale_at = min(stale_at, pod.started + _STALE_SECONDS)
         return self._after(free, unreported, deadline), stale_at
 
+    def _without(
+        self, node: CachedNode, victims: Set[str], deadline: float
+    ) -> FreeDevices | CannotTell:
+        """What is free once these pods are gone. The node's new pods were placed around them."""
+        if isinstance(reading := node.reading, CannotTell):
+            return reading
+        unreported = victims - reading.held.keys()
+        pods = {uid: pod for uid, pod in node.pods.items() if uid not in unreported}
+        free, _ = self._count(reading, pods, deadline)
+        healthy = FreeDevices.of(reading.shape, reading.unhealthy)
+        for uid in victims & pods.keys():
+            free = free if isinstance(free, CannotTell) else free.plus(reading.held[uid], healthy)
+        return free
+
     def _after(
         self, free: FreeDevices, pods: Iterable[CachedPod], deadline: float
     ) -> FreeDevices | CannotTell:
@@ -244,7 +265,7 @@ class ClusterCache:
                 continue
             if time.monotonic() > deadline and not self.judge.knows(free, pod.request):
                 return NO_TIME
-            verdict = self.judge.verdict(free, pod.request)
+            verdict = self.judge.placement(free, pod.request)
             if isinstance(verdict, CannotTell):
                 return verdict
             if isinstance(verdict, Fit):

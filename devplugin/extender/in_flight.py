@@ -67,8 +67,8 @@ class InFlight:
         last, self._last = self._last, None
         if last is None or last.pod.uid == next_uid:
             return
-        uid = last.pod.uid
-        if uid not in cache.pods and not await self._exists(last.pod):
+        (pod, node), uid = last, last.pod.uid
+        if uid not in cache.pods and not await self._exists(pod):
             return
         was_seen = uid in cache.pods  # our watch may lag behind the scheduler's
 
@@ -77,6 +77,6 @@ class InFlight:
 
         has_given_up = self._waits_in_vain.count(cache.placements) == _MAX_WAITS_IN_VAIN
         if not await cache.pod_changes.until(is_placed_or_gone, 0 if has_given_up else seconds):
-            cache.guessed[uid] = CachedPod(last.likeliest_node, PodRequest.of(last.pod))
+            cache.guessed[uid] = CachedPod(node, PodRequest.of(pod), priority=pod.priority)
             self._expiries[uid] = now + self._guess_seconds
             self._waits_in_vain.append(cache.placements)

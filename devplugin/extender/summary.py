@@ -94,20 +94,16 @@ class ClusterSummary:
     nodes: Sequence[NodeSummary]
 
 
-@dataclass(frozen=True)
-class FitQuery:
-    """The request to try on each node. Its resources' names may depend on the node."""
-
-    request_for: Callable[[Resources], PodRequest]
-    required: frozenset[str]
+FitQuery = Callable[[Resources], PodRequest]
+"""Gives the request to try on a node. Its resources' names may depend on the node."""
 
 
-def simple_request(gpus: int, nics: int, resources: Resources, rails: str = "") -> PodRequest:
+def simple_request(gpus: int, nics: int, resources: Resources) -> PodRequest:
     """One container, with so many of the node's first GPU resource and first NIC resource."""
     gpu = next(iter(resources.gpu_resources), "nvidia.com/gpu")
     nic = next(iter(resources.nic_resources), "rdma/hca")
     wants = tuple(sorted((resource, n) for resource, n in ((gpu, gpus), (nic, nics)) if n))
-    return PodRequest(((Role.APP, wants),), rails=rails)
+    return PodRequest(((Role.APP, wants),))
 
 
 def summarise(cache: ClusterCache, keys: Sequence[str], query: FitQuery | None) -> ClusterSummary:
@@ -221,10 +217,10 @@ def _verdict(
 ) -> Verdict:
     if isinstance(free, CannotTell):
         return free
-    request = query.request_for(free.shape.resources)
+    request = query(free.shape.resources)
     if lacking := request.resources - free.shape.resources.advertised.keys() - room.keys():
         return NoFit(reason=f"it has no {min(lacking)}")
-    verdict = judge.verdict(free, request, query.required)
+    verdict = judge.verdict(free, request)
     for resource, count in sorted(peak(request.spec).items()):
         if room.get(resource, count) < count and not isinstance(verdict, NoFit):
             return NoFit(reason=f"the scheduler counts {room[resource]} {resource} free")

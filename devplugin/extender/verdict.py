@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 from weakref import WeakSet
 
@@ -21,7 +21,7 @@ from devplugin.model.devices import nics_per_gpu
 from devplugin.model.quality import Quality, matched_nics
 from devplugin.placement import candidates
 from devplugin.placement.forecast import forecast
-from devplugin.placement.rails import MAX_CHARACTERS, rail_devices
+from devplugin.placement.rails import MAX_CHARACTERS, lacking_rails, rail_devices
 from devplugin.placement.requirements import (
     REQUIREMENTS,
     pod_devices,
@@ -61,6 +61,12 @@ class FreeDevices(NamedTuple):
             left.append(tuple(max(0, n - taken.get(place, 0)) for place, n in enumerate(units)))
         return FreeDevices(self.shape, tuple(left))
 
+    def plus(self, released: Units, healthy: FreeDevices) -> FreeDevices:
+        """With these units free again, as far as they are among the `healthy`."""
+        more = self.less({r: {c: -n for c, n in of.items()} for r, of in released.items()})
+        by_resource = zip(more.units, healthy.units, strict=True)
+        return FreeDevices(self.shape, tuple(tuple(map(min, a, b)) for a, b in by_resource))
+
     @property
     def counts(self) -> candidates.Units:
         """The same by candidate, as `placement` takes it."""
@@ -96,6 +102,7 @@ class PodRequest(NamedTuple):
     """Each one's role, and its limits by resource."""
     strategy: str | None = None
     rails: str = ""
+    required: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, spec: PodSpec) -> PodRequest:
@@ -103,7 +110,12 @@ class PodRequest(NamedTuple):
         # All are cut short, since a request is kept for every pod in the cluster.
         strategy = spec.strategy.lower()[:64] if spec.strategy else None
         rails = spec.rails[: MAX_CHARACTERS + 1]
-        return cls(tuple(containers[: _MAX_CONTAINERS + 1]), strategy, rails)
+        return cls(
+            tuple(containers[: _MAX_CONTAINERS + 1]),
+            strategy,
+            rails,
+            spec.required.intersection(REQUIREMENTS),
+        )
 
     @property
     def resources(self) -> set[str]:
@@ -122,6 +134,7 @@ class PodRequest(NamedTuple):
             containers=containers,
             strategy=self.strategy,
             rails=self.rails,
+            require=" ".join(self.required),
         )
 
 
@@ -162,16 +175,27 @@ class Judge:
         self._notes = 0
         self._shapes: WeakSet[Shape] = WeakSet()
 
-    def verdict(
-        self, free: FreeDevices, request: PodRequest, required: frozenset[str] = frozenset()
-    ) -> Verdict:
-        """Whether the pod fits. `required` holds its words of `devplugin/require`."""
-        key = free.units, request
-        verdict = self._remember(free.shape, key, lambda: self._place(free, request))
-        if not isinstance(verdict, NoFit) and (unmet := required & verdict.misses):
-            word = min(unmet)
-            return NoFit(reason=f"the pod requires {word}, and {REQUIREMENTS[word]}")
-        return verdict
+    def placement(self, free: FreeDevices, request: PodRequest) -> Verdict:
+        """What the node would do with the pod, whether or not that meets its requirements."""
+        return self._remember(free.shape, (free.units, request), lambda: self._place(free, request))
+
+    def verdict(self, free: FreeDevices, request: PodRequest) -> Verdict:
+        """The placement, or a refusal if it misses a requirement."""
+        verdict = self.placement(free, request)
+        if isinstance(verdict, NoFit) or not (unmet := request.required & verdict.misses):
+            return verdict
+        word = min(unmet)
+        lacking = word == "rails" and lacking_rails(free.shape.resources, request.rails)
+        return NoFit(reason=f"the pod requires {word}, and {lacking or REQUIREMENTS[word]}")
+
+    def refusals(self, free: FreeDevices, requests: Iterable[PodRequest]) -> int:
+        """How many of these pods the node would be refused for, if they came in turn."""
+        count = 0
+        for request in requests:
+            verdict = self.verdict(free, request)
+            free = verdict.after if isinstance(verdict, Fit) else free
+            count += isinstance(verdict, NoFit)
+        return count
 
     def knows(self, free: FreeDevices, request: PodRequest) -> bool:
         """Whether this verdict is remembered, and so takes no time."""
@@ -214,8 +238,10 @@ class Judge:
         misses = frozenset(REQUIREMENTS) - requirements_met(resources, spec, found.held)
 
         idle = FreeDevices.of(shape)
-        ideal = self.verdict(idle, request) if free != idle else None
+        ideal = self.placement(idle, request) if free != idle else None
         best = ideal.quality if isinstance(ideal, Fit) else quality
+        if lacking_rails(resources, request.rails):  # or it would rank as the best that can be
+            best = replace(best, off_rails=0)
         change = tuple(a - b for a, b in zip(quality.locality, best.locality, strict=True))
         loss = min(change, (0,) * len(change))  # to beat the idle node earns nothing
         harm = tuple(-each for each in self._fragmentation(free, after, quality))

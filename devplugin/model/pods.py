@@ -72,6 +72,11 @@ class PodSpec:
         object.__setattr__(self, "wants_devices", any(c.wants for c in self.containers))
 
     @property
+    def required(self) -> frozenset[str]:
+        """The words of `require`, valid or not."""
+        return frozenset(self.require.lower().replace(",", " ").split())
+
+    @property
     def running(self) -> bool:
         """Whether the kubelet has admitted it, and it has not finished."""
         return not self.awaiting_admission and not self.finished

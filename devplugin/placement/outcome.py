@@ -21,7 +21,7 @@ from devplugin.resources import Resources
 _NOTABLE = {
     "nvlink_pairs": ("NVLink pairs", True),
     "nvlinks": ("NVLinks", True),
-    "off_rails": ("Devices off the pod's rails", False),
+    "off_rails": ("GPUs and NICs off the pod's rails", False),
     "same_pf_pairs": ("NIC pairs that share a link", False),
     "gpudirect_pairs": ("GPUDirect pairs", True),
     "same_numa_pairs": ("GPU-NIC pairs on one NUMA node", True),
@@ -111,11 +111,10 @@ class Assessor:
             r: ids for r, ids in container.holds.items() if r not in self.resources.advertised
         }
         spec = container.pod_spec
-        strategy, rails = (spec.strategy, spec.rails) if spec else (None, "")
-        if (key := (*wants.items(), *others.items(), strategy, rails)) not in self._idle:
+        if (key := (*wants.items(), *others.items(), *_annotations(spec))) not in self._idle:
             if len(self._idle) >= self._MOST_REMEMBERED:
                 self._idle.clear()
-            self._idle[key] = self._on_idle_node(wants, others, strategy, rails)
+            self._idle[key] = self._on_idle_node(wants, others, spec)
         return Outcome(
             container=container,
             holds=holds,
@@ -127,12 +126,12 @@ class Assessor:
         )
 
     def _on_idle_node(
-        self, wants: Mapping[str, int], others: Grants, strategy: str | None, rails: str
+        self, wants: Mapping[str, int], others: Grants, spec: PodSpec | None
     ) -> Quality | None:
         free = free_ids(self.resources, sick_too=True)
         if wants.keys().isdisjoint(free):
             return None
-        request = first_request(wants, free, strategy, others, rails)
+        request = first_request(wants, free, *_annotations(spec), holds=others)
         if third_party_strategies(request, self.resources, self._strategies):
             return None
         plan = decide(request, self.resources, self._strategies).plan
@@ -165,8 +164,12 @@ def replay(
     wants = {r: len(known[r]) for r in resources.advertised if r in known}
     freed = {r: ids.union(known.get(r, ())) for r, ids in free.items()}
     others = {r: ids for r, ids in holds.items() if r not in ours}
-    strategy, rails = (spec.strategy, spec.rails) if spec else (None, "")
-    return first_request(wants, freed, strategy, others, rails)
+    return first_request(wants, freed, *_annotations(spec), holds=others)
+
+
+def _annotations(spec: PodSpec | None) -> tuple[str | None, str, str]:
+    """Those that a placement depends on."""
+    return (spec.strategy, spec.rails, spec.require) if spec else (None, "", "")
 
 
 def compare(

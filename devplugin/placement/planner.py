@@ -31,6 +31,7 @@ _SHARING = {
     Mode.MEMORY: (compose("", Pipeline(sorters=("tightest",))),),
 }
 _UNDIVIDED = (compose("", Pipeline(filters=("room",))),)
+_ON_RAILS = (compose("", Pipeline(filters=("on-rails",))),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +133,11 @@ def _place(
     siblings: Units,
 ) -> Plan | NoFit:
     """Runs the filters, the sorters and the binder once, for these choices."""
-    preparing = {r: stages.preparing[r] + _for_sharing(resources.placeable[r]) for r in choices}
+    spec = request.container.pod_spec
+    rails = _ON_RAILS if spec and "rails" in spec.required else ()  # then NVLink comes second
+    preparing = {
+        r: rails + stages.preparing[r] + _for_sharing(resources.placeable[r]) for r in choices
+    }
     public = to_request(request.container, choices, resources, free, siblings)
     prepared, steps = prepare(public, preparing)
     if fixed := fixed_demands(resources, request.container):

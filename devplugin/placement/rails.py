@@ -33,3 +33,11 @@ def rail_devices(resources: Resources, spec: PodSpec | None) -> frozenset[str] |
             named = (rail for n, rail in enumerate(resources.rails) if n in positions)
             return frozenset[str]().union(*named)
     return None
+
+
+def lacking_rails(resources: Resources, text: str) -> str | None:
+    """Says so if the node does not have all the rails that `text` names."""
+    with contextlib.suppress(InputError):
+        if max(parse_rails(text), default=-1) >= (count := len(resources.rails)):
+            return f"the node has only rails 0-{count - 1}" if count else "the node has no rails"
+    return None

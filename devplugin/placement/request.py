@@ -72,15 +72,23 @@ def first_request(
     wants: Mapping[str, int],
     free: Grants,
     strategy: str | None = None,
-    holds: Grants | None = None,
     rails: str = "",
+    require: str = "",
+    holds: Grants | None = None,
 ) -> ContainerRequest:
     """The first call for a pod of one container.
 
     `free` must have at least one of the resources, and enough of each that it has.
     """
     only = ContainerSpec(name="", wants=wants)
-    spec = PodSpec(name=PodName("", ""), uid="", containers=(only,), strategy=strategy, rails=rails)
+    spec = PodSpec(
+        name=PodName("", ""),
+        uid="",
+        containers=(only,),
+        strategy=strategy,
+        rails=rails,
+        require=require,
+    )
     resource, size = next(want for want in wants.items() if want[0] in free)
     container = Container(wants=wants, holds=holds or {}, pod_wants=wants, pod_spec=spec)
     return ContainerRequest(

@@ -21,17 +21,13 @@ REQUIREMENTS = {
 """Each word, with the reason why a node fails it."""
 
 
-def parse_requirements(
-    text: str, rails: str, source: str = "the annotation devplugin/require"
-) -> frozenset[str]:
-    """Returns the words of `devplugin/require`, given `devplugin/rails` too. Raises InputError."""
-    words = frozenset(text.lower().replace(",", " ").split())
-    if strangers := words - REQUIREMENTS.keys():
+def check_requirements(spec: PodSpec, source: str = "the annotation devplugin/require") -> None:
+    """Raises InputError if the pod's `devplugin/require` cannot be understood."""
+    if strangers := spec.required - REQUIREMENTS.keys():
         message = unknown("word", printable(min(strangers)[:40]), REQUIREMENTS)
         raise InputError(f"{source}: {message}")
-    if "rails" in words and not parse_rails(rails):
-        raise InputError(f"{source}: 'rails' needs devplugin/rails to say which, such as 0-3")
-    return words
+    if "rails" in spec.required and not parse_rails(spec.rails):
+        raise InputError(f"{source}: 'rails' needs devplugin/rails or --rails, such as 0-3")
 
 
 def pod_devices(resources: Resources, spec: PodSpec, held: Mapping[str, Ids]) -> frozenset[str]:

@@ -72,7 +72,7 @@ def build_resources(
         accompanying=nics.accompanying,
         left_out=nics.left_out | gpus.left_out,
         hidden=frozenset(gpus.hidden),
-        rails=rails.by_position(),
+        rails=rails.by_position(nics.left_out.keys()),
         conditions=conditions,
         warnings=tuple(dict.fromkeys((*snapshot.warnings, *warnings))),
     )

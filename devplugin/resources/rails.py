@@ -37,28 +37,36 @@ class Rails:
             warnings.append("no rails here (not every GPU has a NIC at PXB): offering all NICs")
         return without_rails
 
-    def by_position(self) -> tuple[frozenset[str], ...]:
+    def by_position(self, left_out: Set[str]) -> tuple[frozenset[str], ...]:
         """The IDs of each rail, in PCI order: the NICs on one link, and the GPUs that they serve.
 
-        Positions must agree between nodes, so selectors and health play no part in them.
+        Positions must agree between nodes. So health plays no part, and selectors only where the
+        whole machine shows no rails, as with a storage NIC that is just like them.
         """
-        machine = self.machine
-        others = self._off_rail(machine.nics) or {}
-        nics = [nic for nic in machine.nics if nic.id not in others]
-        rails: dict[str, set[str]] = {}
-        for nic in nics:
-            rails.setdefault(nic.link, set()).add(nic.id)
+        nics = self.machine.nics
+        return self._in_order(nics) or self._in_order([n for n in nics if n.id not in left_out])
+
+    def _in_order(self, nics: Sequence[Nic]) -> tuple[frozenset[str], ...]:
+        machine, others = self.machine, self._off_rail(nics) or {}
+        nics = [nic for nic in nics if nic.id not in others]
         gpus_by_links: dict[tuple[str, ...], list[str]] = {}
         for gpu in machine.gpus if nics else ():
             least = min(machine.distance(gpu.id, nic.id) for nic in nics)
             nearest = {nic.link: None for nic in nics if machine.distance(gpu.id, nic.id) == least}
             gpus_by_links.setdefault(tuple(nearest), []).append(gpu.id)
-        # GPUs that have the same nearest links share them out in order.
-        for links, gpus in gpus_by_links.items():
+        # An uneven machine may lack a NIC, and its later positions would be other nodes' next.
+        sizes = {(len(links), len(gpus)) for links, gpus in gpus_by_links.items()}
+        if len(sizes) != 1 or any(max(size) % min(size) for size in sizes):
+            return ()
+        rails: dict[str, set[str]] = {nic.link: set() for nic in nics}
+        for links, gpus in gpus_by_links.items():  # these GPUs share these links out in order
             for n in range(len(links) * len(gpus)):
                 rails[links[n // len(gpus)]].add(gpus[n // len(links)])
-        serving = {link for links in gpus_by_links for link in links}
-        return tuple(frozenset(rails[link]) for link in rails if link in serving)
+        return tuple(
+            frozenset(gpus.union(nic.id for nic in nics if nic.link == link))
+            for link, gpus in rails.items()
+            if gpus
+        )
 
     def _off_rail(self, nics: Sequence[Nic]) -> dict[str, str] | None:
         """Why each NIC is not some GPU's own; None if the machine has no rails.

@@ -20,6 +20,7 @@ _STAGES: Mapping[str, Mapping[str, type]] = {
         "min-rate": stages.MinRate,
         "numa-nodes": stages.OnNumaNodes,
         "near-nic": stages.HasNearNic,
+        "on-rails": stages.OnRails,
         "room": stages.HasRoom,
     },
     "sorter": {

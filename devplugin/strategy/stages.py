@@ -53,6 +53,14 @@ class HasNearNic:
 
 
 @dataclass(frozen=True)
+class OnRails:
+    """Keeps the devices on the pod's rails, if it names any."""
+
+    def keep(self, candidate: Candidate, request: Request) -> bool:
+        return not request.rails or candidate.device.id in request.rails
+
+
+@dataclass(frozen=True)
 class HasRoom:
     """Keeps the candidates that can meet an undivided demand alone."""
 

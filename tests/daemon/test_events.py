@@ -33,7 +33,7 @@ async def test_one_normal_event_names_each_containers_devices_and_their_quality(
         ({"strategy": "sprad"}, "UnknownStrategy", "did you mean 'spread'?"),
         ({"require": "nvlink, same-numa"}, "RequirementUnmet", "devplugin/require: same-numa."),
         ({"rails": "0-x"}, "UnknownRails", "'0-x' is not a number or range of rails"),
-        ({"rails": "2-8"}, "UnknownRails", "has 8 rails, from 0, and so no 8"),
+        ({"rails": "2-8"}, "UnknownRails", "the node has only rails 0-7"),
         ({"require": "rails", "rails": "0-4"}, "RequirementUnmet", "devplugin/require: rails."),
         ({"require": "rails"}, "RequirementUnmet", "needs devplugin/rails"),
         ({"require": "nvlnk"}, "RequirementUnmet", "did you mean 'nvlink'?"),

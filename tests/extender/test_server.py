@@ -257,6 +257,25 @@ async def test_a_nominated_pod_keeps_its_devices_from_all_but_higher_priorities(
         assert await extender.passed(first) == ["a"]
 
 
+@in_loop
+async def test_a_lesser_pod_may_not_take_what_a_preemptor_requires(scheduling):
+    urgent = pod_manifest("urgent", 4, rails="0-3", require="rails", nominated="a", priority=9)
+    async with scheduling(urgent, limits=NO_WAIT, a=Plugin()) as extender:
+        assert "a nominated pod needs" in (await extender.refused(pod_manifest("p", 1)))["a"]
+        assert await extender.passed(pod_manifest("p", 1, rails="7")) == ["a"]
+
+
+@in_loop
+async def test_a_member_passes_if_some_order_of_admission_suits_it_and_the_nominated(scheduling):
+    must = {"rails": "0-3", "require": "rails"}
+    waiting = (
+        pod_manifest("small", 1, nominated="a"),
+        pod_manifest("twin", 4, nominated="b", **must),
+    )
+    async with scheduling(*waiting, limits=NO_WAIT, a=Plugin(), b=Plugin()) as extender:
+        assert await extender.passed(pod_manifest("p", 4, **must)) == ["a"]
+
+
 def tenants(**held):
     """A node whose pods hold these GPUs, as its report and as the API server have them."""
     ids = {name: {GPU: [f"GPU{n}" for n in gpus]} for name, gpus in held.items()}
@@ -278,6 +297,34 @@ async def test_preemption_is_kept_to_the_nodes_on_which_the_pod_would_then_pass(
         )
         kept = {"b": {"Pods": [{"UID": "b1"}], "NumPDBViolations": 2}}
         assert answer.json() == {"NodeNameToMetaVictims": kept}
+
+
+@in_loop
+async def test_an_eviction_frees_just_the_healthy_devices_that_the_victim_holds(scheduling):
+    (a, on_a), (b, on_b) = tenants(a1=WHOLE), tenants(b1=WHOLE)
+    newcomer = pod_manifest("new", 4, node="a")  # it gets GPU4 to 7, and is not reported yet
+    async with scheduling(*on_a, newcomer, *on_b, a=a, b=replace(b, sick=("GPU0",))) as extender:
+        for rails, kept in ("0-3", ["a"]), ("4-7", ["b"]):
+            pod = pod_manifest("p", 4, rails=rails, require="rails")
+            assert await extender.preempts(pod, a=["a1"], b=["b1"]) == kept
+
+
+@in_loop
+async def test_a_node_that_is_neutral_for_not_naming_the_victim_may_be_preempted_on(scheduling):
+    async with scheduling(*tenants(a1=WHOLE)[1], a=busy(*WHOLE)) as extender:
+        assert await extender.preempts(pod_manifest("p", 8), a=["a1"]) == ["a"]
+
+
+@in_loop
+async def test_a_node_without_the_rails_ranks_below_one_with_most_of_them_free(scheduling):
+    older = re.sub(r',"rails":\[\[.*?\]\]', "", Plugin().report())
+    async with scheduling(older=older, most=busy(0)) as extender:
+        assert await extender.scores(pod_manifest("p", 4, 4, rails="0-3")) == {
+            "most": 10,
+            "older": 4,
+        }
+        refused = await extender.refused(pod_manifest("p", 4, rails="0-3", require="rails"))
+        assert "the node has no rails" in refused["older"]
 
 
 @in_loop

@@ -16,7 +16,7 @@ def verdict(*containers, machine="hgx-h100", required=()):
     """Each container is its role and its limits."""
     free = FreeDevices.of(report.read(Plugin(machine, "version: 1").report()).shape)
     request = PodRequest(tuple((role, tuple(wants.items())) for role, wants in containers))
-    return Judge().verdict(free, request, frozenset(required))
+    return Judge().verdict(free, request._replace(required=frozenset(required)))
 
 
 def test_a_node_is_not_judged_for_resources_that_its_plugin_does_not_advertise():
@@ -84,8 +84,8 @@ def with_stage(pipeline, held, gpus, required=(), rails="", **settings):
     assert "Stage" not in text
     reading = report.read(text)
     free = FreeDevices.of(reading.shape).less(reading.held.get("", {}))
-    request = PodRequest(((Role.APP, ((GPU, gpus),)),), rails=rails)
-    return Judge().verdict(free, request, frozenset(required))
+    request = PodRequest(((Role.APP, ((GPU, gpus),)),), rails=rails, required=frozenset(required))
+    return Judge().verdict(free, request)
 
 
 @pytest.mark.parametrize("held", [(0, 1, 4, 5), (0, 1, 2, 3)])

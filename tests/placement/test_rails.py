@@ -4,9 +4,12 @@ import pytest
 from click.testing import CliRunner
 
 from devplugin.cli import main
-from devplugin.model import InputError
+from devplugin.config import Config
+from devplugin.model import InputError, Machine, Snapshot
 from devplugin.placement.rails import parse_rails
 from devplugin.placement.requirements import requirements_met
+from devplugin.resources import build_resources
+from devplugin.topology.builtin import MACHINES
 from tests.support.cluster import RAILS, Plugin
 from tests.support.daemon import node
 from tests.support.plugin import GPU, NIC, container, in_loop, pod
@@ -46,6 +49,13 @@ def test_faults_and_selectors_shift_no_position(machine):
     assert troubled.parts[0].rails == Plugin(machine).parts[0].rails
 
 
+@pytest.mark.parametrize("machine", ["hgx-h100", "dgx-a100"])
+def test_a_node_that_has_never_seen_one_of_its_nics_has_no_rails_rather_than_wrong_ones(machine):
+    whole = MACHINES[machine]()
+    lacking = Machine.build(whole.gpus, [nic for nic in whole.nics if nic.name != "mlx5_1"])
+    assert build_resources(Snapshot(machine=lacking), Config()).rails == ()
+
+
 @pytest.mark.parametrize("strategy", ["topology", "affinity", "spread", "first-fit"])
 @pytest.mark.parametrize("order", [(GPU, NIC), (NIC, GPU)])
 @in_loop
@@ -60,13 +70,20 @@ async def test_a_pod_whose_rail_is_taken_gets_the_others_and_is_told():
         await n.admit(1, 1, rails="4")
         assert len(await n.admit(4, 4, name="job", rails="4-7") & UPPER_HALF) == 6
         event = await n.event("PlacementDegraded", "job")
-        assert "Devices off the pod's rails: 2, against 0" in event["message"]
+        assert "GPUs and NICs off the pod's rails: 2, against 0" in event["message"]
 
 
 def test_nvlink_comes_first():
     command = "explain --topology=pcie-bridged --gpus=2 --rails=0 --idle --output=json"
     got = json.loads(CliRunner().invoke(main, command.split()).output)
     assert (got["quality"]["nvlink_pairs"], got["quality"]["off_rails"]) == (1, 1)
+
+
+@in_loop
+async def test_required_rails_come_before_nvlink_and_cost_no_warning():
+    async with node("pcie-bridged") as n:
+        assert await n.admit(2, 1, rails="0", require="rails") == {"GPU0", "GPU1", "mlx5_0"}
+        assert (await n.status())["decisions"][-1]["shortfall"] == []
 
 
 def test_each_container_stays_on_the_rails_even_where_it_could_be_nearer_elsewhere():

@@ -91,8 +91,8 @@ class ShapeRecord(_Record):
     """Unless they are the derived ones."""
     strategies: dict[_Name, Pipeline | None] = {}
     """None for one with a third-party stage, which the scheduler must never load."""
-    less_sorters: dict[_Name, Pipeline] = {}
-    """Of those, the ones whose third-party stages only break ties, without these stages."""
+    equivalents: dict[_Name, Pipeline] = {}
+    """For those whose third-party stages only break ties, the pipeline without these stages."""
     rails: Annotated[list[_Devices], Meta(max_length=MAX_DEVICES)] = []
 
 

@@ -108,7 +108,7 @@ def _shape(encoded: bytes) -> Shape:
         > wire.MAX_IDS
     ):
         raise ValueError(f"over the limit of {wire.MAX_IDS} IDs")
-    pipelines = shape.strategies | shape.less_sorters
+    pipelines = shape.strategies | shape.equivalents
     own = {name: p for name, p in pipelines.items() if p and is_built_in(p)}
     strategies = Strategies(Config(strategies=dict.fromkeys(pipelines, Pipeline()) | own))
     third_party = frozenset(name.lower() for name in pipelines.keys() - own.keys())

@@ -33,7 +33,7 @@ def write(
         name: None if strategies[name].third_party else pipeline
         for name, pipeline in config.strategies.items()
     }
-    shape.less_sorters = {
+    shape.equivalents = {
         name: ours
         for name, pipeline in config.strategies.items()
         if strategies[name].third_party and (ours := less_third_party_sorters(pipeline))
