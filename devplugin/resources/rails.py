@@ -38,7 +38,7 @@ class Rails:
         return without_rails
 
     def by_position(self, left_out: Set[str]) -> tuple[frozenset[str], ...]:
-        """The IDs of each rail, in PCI order: the NICs on one link, and the GPUs that they serve.
+        """The IDs of each rail, in the GPUs' order: one link's NICs, and the GPUs that they serve.
 
         Positions must agree between nodes. So health plays no part, and selectors only where the
         whole machine shows no rails, as with a storage NIC that is just like them.
@@ -58,14 +58,13 @@ class Rails:
         sizes = {(len(links), len(gpus)) for links, gpus in gpus_by_links.items()}
         if len(sizes) != 1 or any(max(size) % min(size) for size in sizes):
             return ()
-        rails: dict[str, set[str]] = {nic.link: set() for nic in nics}
+        rails: dict[str, set[str]] = {}
         for links, gpus in gpus_by_links.items():  # these GPUs share these links out in order
             for n in range(len(links) * len(gpus)):
-                rails[links[n // len(gpus)]].add(gpus[n // len(links)])
+                rails.setdefault(links[n // len(gpus)], set()).add(gpus[n // len(links)])
         return tuple(
             frozenset(gpus.union(nic.id for nic in nics if nic.link == link))
             for link, gpus in rails.items()
-            if gpus
         )
 
     def _off_rail(self, nics: Sequence[Nic]) -> dict[str, str] | None:
