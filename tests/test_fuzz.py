@@ -28,6 +28,7 @@ from devplugin.daemon import protocol
 from devplugin.daemon.commands import Commands
 from devplugin.extender import protocol as extender
 from devplugin.extender.cache import ClusterCache, NodeManifest
+from devplugin.extender.judging import verdicts
 from devplugin.extender.summary import summarise
 from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.hardware import numa, pci, rdma
@@ -203,7 +204,7 @@ def judge(node, pod):
     cache = ClusterCache()
     node = {"metadata": {"name": "n", "annotations": {report.ANNOTATION: node}}}
     cache.node_store.put(msgspec.convert(node, NodeManifest))
-    (verdict,) = cache.verdicts(pod.to_model(), ["n"], 60).values()
+    (verdict,) = verdicts(cache, pod.to_model(), ["n"], 60).values()
     sendable(getattr(verdict, "reason", ""), summarise(cache, (), None))
 
 

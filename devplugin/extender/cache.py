@@ -17,14 +17,12 @@ from devplugin.extender.verdict import (
     FreeDevices,
     Judge,
     PodRequest,
-    Verdict,
 )
 from devplugin.kube import Api
 from devplugin.kube.manifests import PodManifest
 from devplugin.kube.watch import Watch
-from devplugin.model import InputError, NoFit, PodName, PodSpec, Role
+from devplugin.model import InputError, PodName, PodSpec, Role
 from devplugin.model.pods import peak
-from devplugin.placement.requirements import check_requirements
 from devplugin.publish import report
 from devplugin.publish.report import Reading, Units
 from devplugin.system.changes import Changes
@@ -39,7 +37,6 @@ NO_REPORT = CannotTell("it publishes no report")
 _STALE = CannotTell("its report is stale: it lacks a pod that has started")
 NO_TIME = CannotTell("there was no time to judge it")
 """The next call finds more verdicts remembered, and gets further."""
-_RESERVED = NoFit(reason="the pod would take devices that a nominated pod needs")
 
 
 class _Annotations(msgspec.Struct):
@@ -139,63 +136,6 @@ class ClusterCache:
     def has_terminating_pods(self, name: str) -> bool:
         return name in self.nodes and any(p.terminating for p in self.nodes[name].pods.values())
 
-    def verdicts(
-        self,
-        pod: PodSpec,
-        names: Iterable[str],
-        seconds: float,
-        arriving: Iterable[CachedPod] = (),
-        gone: Mapping[str, Set[str]] = {},
-    ) -> dict[str, Verdict]:
-        """Judges the pod on each named node, for so long.
-
-        The `arriving` pods need room too. `gone` has, by node, the UIDs of pods to do without.
-        """
-        try:
-            check_requirements(pod)
-        except InputError as error:
-            return dict.fromkeys(names, NoFit(reason=str(error)))
-        request, now, deadline = PodRequest.of(pod), time.time(), time.monotonic() + seconds
-        arrivals: dict[str, list[CachedPod]] = {}
-        for each in arriving:
-            arrivals.setdefault(each.destination, []).append(each)
-
-        def verdict(free: FreeDevices | CannotTell) -> Verdict:
-            if isinstance(free, CannotTell):
-                return free
-            if time.monotonic() > deadline and not self.judge.knows(free, request):
-                return NO_TIME
-            return self.judge.verdict(free, request)
-
-        def verdict_beside(free: FreeDevices, others: list[CachedPod]) -> Verdict:
-            """Of unbound pods the node may admit any first, so one order that suits all will do.
-
-            But a pod of higher priority that still waits would come second, and must not lose.
-            """
-            last = verdict(self._after(free, others, deadline))
-            if not isinstance(last, NoFit) and all(o.priority <= pod.priority for o in others):
-                return last
-            if isinstance(first := verdict(free), Fit):
-                theirs = [each.request for each in others]
-                if self.judge.refusals(first.after, theirs) > self.judge.refusals(free, theirs):
-                    return _RESERVED
-            return first
-
-        found: dict[str, Verdict] = {}
-        # By `id`, which is quicker than to hash what is free. It is kept, so that no `id` recurs.
-        alike: dict[int, tuple[object, Verdict]] = {}
-        for name in names:
-            free = self.free(name, now, deadline)
-            if name in gone and not isinstance(free, CannotTell):
-                free = self._without(self.nodes[name], gone[name], deadline)
-            if name in arrivals and not isinstance(free, CannotTell):
-                found[name] = verdict_beside(free, arrivals[name])
-                continue
-            if id(free) not in alike:
-                alike[id(free)] = free, verdict(free)
-            found[name] = alike[id(free)][1]
-        return found
-
     def free(self, name: str, now: float, deadline: float = math.inf) -> FreeDevices | CannotTell:
         """What is free on a node. `now` is Unix time, and `deadline` monotonic."""
         if (node := self.nodes.get(name)) is None:
@@ -239,12 +179,13 @@ class ClusterCache:
             apps = (wants for role, wants in pod.request.containers if role is Role.APP)
             if any(resource in advertised for wants in apps for resource, _ in wants):
                 stale_at = min(stale_at, pod.started + _STALE_SECONDS)
-        return self._after(free, unreported, deadline), stale_at
+        return self.after(free, unreported, deadline), stale_at
 
-    def _without(
-        self, node: CachedNode, victims: Set[str], deadline: float
+    def free_without(
+        self, name: str, victims: Set[str], deadline: float
     ) -> FreeDevices | CannotTell:
         """What is free once these pods are gone. The node's new pods were placed around them."""
+        node = self.nodes[name]
         if isinstance(reading := node.reading, CannotTell):
             return reading
         unreported = victims - reading.held.keys()
@@ -255,7 +196,7 @@ class ClusterCache:
             free = free if isinstance(free, CannotTell) else free.plus(reading.held[uid], healthy)
         return free
 
-    def _after(
+    def after(
         self, free: FreeDevices, pods: Iterable[CachedPod], deadline: float
     ) -> FreeDevices | CannotTell:
         """What is left once the node has admitted these pods, or those of them that fit."""

@@ -17,6 +17,7 @@ from devplugin import kube
 from devplugin.extender import protocol
 from devplugin.extender.cache import NO_TIME, CachedPod, ClusterCache
 from devplugin.extender.in_flight import InFlight
+from devplugin.extender.judging import verdicts
 from devplugin.extender.verdict import CannotTell, Fit, Verdict, scores
 from devplugin.kube.manifests import PodManifest
 from devplugin.kube.pods import get_pod
@@ -147,7 +148,7 @@ class _Extender:
         # To refuse a pinned pod its one node would hang the gang that it belongs to.
         if not pod.wants_devices or manifest.is_pinned or self._not_ready():
             return dict.fromkeys(names, CannotTell("not judged"))
-        return self._cache.verdicts(pod, names, self._limits.judging_seconds, arriving, gone)
+        return verdicts(self._cache, pod, names, self._limits.judging_seconds, arriving, gone)
 
 
 async def serve(listen: tuple[str, int], kubeconfig: Path | None, limits: ExtenderLimits) -> None:

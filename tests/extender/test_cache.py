@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
+from devplugin.extender import judging
 from devplugin.extender.cache import NO_TIME, ClusterCache, NodeManifest
 from devplugin.extender.in_flight import InFlight
 from devplugin.extender.verdict import CannotTell, Fit
@@ -36,7 +37,7 @@ def free_gpus(cache, name="a"):
 
 
 def verdicts(cache, asking, seconds=60):
-    return cache.verdicts(asking.to_model(), list(cache.nodes), seconds)
+    return judging.verdicts(cache, asking.to_model(), list(cache.nodes), seconds)
 
 
 def test_a_node_that_there_was_no_time_for_is_neutral_unless_its_verdict_is_remembered():
@@ -44,7 +45,7 @@ def test_a_node_that_there_was_no_time_for_is_neutral_unless_its_verdict_is_reme
         pod("p", 3, node="uncounted"), new=busy(1, 6), known=busy(7), uncounted=busy(5)
     )
     four = pod("four", 4, 4)
-    known = cache.verdicts(four.to_model(), ["known"], 60)
+    known = judging.verdicts(cache, four.to_model(), ["known"], 60)
     assert verdicts(cache, four, seconds=-1) == {"new": NO_TIME, "uncounted": NO_TIME, **known}
 
 
