@@ -55,6 +55,15 @@ async def test_a_running_pod_fits_where_it_is():
 
 
 @in_loop
+async def test_a_request_may_name_and_require_rails():
+    async with cluster(a=busy(0), b=busy(7), c=Plugin("gb200")) as made:
+        asked = "--gpus=2", "--rails=6-7", "--require=rails", "--output=json"
+        summary = json.loads((await nodes(made, *asked)).output)
+    assert [node["answer"]["fits"] for node in summary["nodes"]] == [True, False, False]
+    assert "has only rails 0-3" in summary["nodes"][2]["answer"]["reason"]
+
+
+@in_loop
 async def test_a_whole_group_has_all_its_gpus_nics():
     one_of_each_socket = [nic.name for nic in MACHINES["aws-p5"]().nics[::16]]
     async with cluster(a=Plugin("aws-p5", held={"": {NIC: one_of_each_socket}})) as made:

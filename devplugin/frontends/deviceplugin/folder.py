@@ -51,9 +51,8 @@ class Folder:
 
     def siblings(self, socket: Path) -> set[str]:
         """The names of other instances' sockets for the same resource."""
-        return {name for name in self._names() if _family(name) == _family(socket.name)} - {
-            socket.name
-        }
+        family = _family(socket.name)
+        return {name for name in self._names() if _family(name) == family} - {socket.name}
 
     def superseded(self, socket: Path) -> bool:
         """Whether a younger instance has a socket for the same resource."""
