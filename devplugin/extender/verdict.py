@@ -19,7 +19,7 @@ from devplugin.model import (
 )
 from devplugin.model.devices import nics_per_gpu
 from devplugin.model.quality import Quality, matched_nics
-from devplugin.placement import candidates
+from devplugin.placement.candidates import Counts
 from devplugin.placement.forecast import forecast
 from devplugin.placement.rails import MAX_CHARACTERS, lacking_rails, rail_devices
 from devplugin.placement.requirements import (
@@ -68,7 +68,7 @@ class FreeDevices(NamedTuple):
         return FreeDevices(self.shape, tuple(tuple(map(min, a, b)) for a, b in by_resource))
 
     @property
-    def counts(self) -> candidates.Units:
+    def counts(self) -> Counts:
         """The same by candidate, as `placement` takes it."""
         placeable = self.shape.resources.placeable
         return {
@@ -76,7 +76,7 @@ class FreeDevices(NamedTuple):
             for (resource, advertised), units in zip(placeable.items(), self.units, strict=True)
         }
 
-    def with_counts(self, counts: candidates.Units) -> FreeDevices:
+    def with_counts(self, counts: Counts) -> FreeDevices:
         placeable = self.shape.resources.placeable
         units = (tuple(counts[r][c] for c in placeable[r].candidates) for r in placeable)
         return FreeDevices(self.shape, tuple(units))

@@ -16,8 +16,8 @@ from devplugin.placement.rails import rail_devices
 from devplugin.placement.request import NumaHint
 from devplugin.resources import AdvertisedResource, Mode, Resources
 
-Units = Mapping[str, Counter[str]]
-"""By resource, and by candidate."""
+Counts = Mapping[str, Counter[str]]
+"""Units, by resource and by candidate."""
 
 
 class Choice(NamedTuple):
@@ -39,9 +39,9 @@ class CountedRequest:
     resource: str
     known: Choices
     """The choice that the kubelet puts now, for `resource`, and those that it has settled."""
-    free: Units
-    reusable: Units
-    siblings: Units
+    free: Counts
+    reusable: Counts
+    siblings: Counts
     numa_hint: NumaHint = None
     barred: str | None = None
 
@@ -111,7 +111,7 @@ def _is_planned_by_pod(advertised: AdvertisedResource) -> bool:
     return not (advertised.mode in (Mode.MEMORY, Mode.PACKED) or advertised.replicas_on)
 
 
-def narrowed(choices: Choices, plan: Units, siblings: Units, resources: Resources) -> Choices:
+def narrowed(choices: Choices, plan: Counts, siblings: Counts, resources: Resources) -> Choices:
     """Confines each choice to what the pod's plan has left for it, where that is enough."""
     within = dict(choices)
     for resource in choices.keys() & plan.keys():
@@ -160,7 +160,7 @@ def _only(units: Counter[str], candidates: Iterable[str]) -> Counter[str]:
 
 
 def to_request(
-    container: Container, choices: Choices, resources: Resources, free: Units, siblings: Units
+    container: Container, choices: Choices, resources: Resources, free: Counts, siblings: Counts
 ) -> Request:
     """The public `Request` that a strategy sees."""
     pod, spec = container.pod, container.pod_spec if container.pod else None

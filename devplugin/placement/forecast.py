@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from devplugin.model import Container, NoFit, PodSpec, Role, TopologyManager
-from devplugin.placement.candidates import CountedRequest, Units, foreseen
+from devplugin.placement.candidates import CountedRequest, Counts, foreseen
 from devplugin.placement.planner import Strategies, plan
 from devplugin.placement.request import NumaHint
 from devplugin.resources import AdvertisedResource, Resources
@@ -18,9 +18,9 @@ _MOST_SETS = 1000  # a kubelet takes at most 8 NUMA nodes, unless it is told oth
 class Forecast(NamedTuple):
     """A node once it has admitted a pod."""
 
-    held: Mapping[str, Units]
+    held: Mapping[str, Counts]
     """By the container's name."""
-    free: Units
+    free: Counts
 
 
 def forecast(
@@ -28,10 +28,10 @@ def forecast(
     resources: Resources,
     strategies: Strategies,
     manager: TopologyManager,
-    free: Units,
+    free: Counts,
 ) -> Forecast | NoFit:
     """Admits the pod's containers in turn, or says why the node would fail the pod."""
-    held: dict[str, Units] = {}
+    held: dict[str, Counts] = {}
     hint: NumaHint | NoFit = None
     free = dict(free)
     reusable, siblings = ({r: Counter[str]() for r in resources.placeable} for _ in range(2))
@@ -84,7 +84,7 @@ def _why_unplaced(wanted: list[AdvertisedResource]) -> str:
 
 
 def _numa_hint(
-    policy: str, resources: Resources, wants: Mapping[str, int], free: Units, reusable: Units
+    policy: str, resources: Resources, wants: Mapping[str, int], free: Counts, reusable: Counts
 ) -> NumaHint | NoFit:
     """The NUMA nodes that a kubelet's topology manager would confine a request to.
 

@@ -10,7 +10,7 @@ from devplugin.model import Container, NoFit, Role
 from devplugin.placement.candidates import (
     Choices,
     CountedRequest,
-    Units,
+    Counts,
     container_choices,
     narrowed,
     pod_choices,
@@ -38,7 +38,7 @@ _ON_RAILS = (compose("", Pipeline(filters=("on-rails",))),)
 class Plan:
     """A container's units of every resource. It has none if they cannot be placed."""
 
-    units: Units
+    units: Counts
     strategy: str = "none"
     optimal: bool = False
     steps: tuple[PipelineStep, ...] = ()
@@ -69,7 +69,12 @@ def plan(
         name = stages.binding.name
         try:
             if isinstance(made := _plan(request, resources, stages), Plan):
-                return made
+                skipped = (
+                    Fallback(Cause.NO_FIT, f"{step.stage} would leave too few of {step.resource}")
+                    for step in made.steps
+                    if step.skipped and step.resource == request.resource
+                )
+                return replace(made, fallbacks=tuple(skipped))
             instead = Fallback(Cause.NO_FIT, f"{name}: {made.reason}")
         except Exception as error:
             instead = Fallback(Cause.STRATEGY_FAILED, f"{name}: {error!r}")
@@ -129,8 +134,8 @@ def _place(
     resources: Resources,
     stages: Stages,
     choices: Choices,
-    free: Units,
-    siblings: Units,
+    free: Counts,
+    siblings: Counts,
 ) -> Plan | NoFit:
     """Runs the filters, the sorters and the binder once, for these choices."""
     spec = request.container.pod_spec
@@ -146,12 +151,7 @@ def _place(
     if isinstance(placement, NoFit):
         return placement
     units = {resource: +Counter(placement.grants[resource]) for resource in choices}
-    skipped = (
-        Fallback(Cause.NO_FIT, f"{step.stage} would leave too few of {step.resource}")
-        for step in steps
-        if step.skipped and step.resource == request.resource
-    )
-    return Plan(units, stages.binding.name, placement.optimal is True, steps, tuple(skipped))
+    return Plan(units, stages.binding.name, placement.optimal is True, steps)
 
 
 def _for_sharing(advertised: AdvertisedResource) -> tuple[Strategy, ...]:

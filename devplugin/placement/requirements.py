@@ -7,7 +7,7 @@ from devplugin.model import Container, ContainerSpec, InputError, PodSpec, Role
 from devplugin.model.errors import printable, unknown
 from devplugin.model.machine import components
 from devplugin.model.quality import matched_nics
-from devplugin.placement.candidates import Units
+from devplugin.placement.candidates import Counts
 from devplugin.placement.companions import Ids, all_devices
 from devplugin.placement.rails import parse_rails, rail_devices
 from devplugin.resources import Resources
@@ -62,7 +62,7 @@ def requirements_met(
     return frozenset(word for word in holds if holds[word])
 
 
-def requirements_ruled_out(resources: Resources, spec: PodSpec, free: Units) -> frozenset[str]:
+def requirements_ruled_out(resources: Resources, spec: PodSpec, free: Counts) -> frozenset[str]:
     """Words that no strategy could meet, since no fitting group of devices has enough free."""
     machine, placeable = resources.machine, resources.placeable
     wants = sum((Counter(each.wants) for each in _running(spec)), Counter[str]())

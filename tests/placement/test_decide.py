@@ -191,3 +191,11 @@ def test_an_init_containers_devices_are_foreseen_to_be_reused_if_they_are_enough
     containers = container("a", Role.INIT, nics=2), container("b", gpus=1, nics=1)
     held = {"a": {NIC: frozenset({"mlx5_4", "mlx5_9"})}}
     assert decide(*call("version: 1", *containers, held=held)).plan[NIC][0] in held["a"][NIC]
+
+
+def test_a_filter_that_is_skipped_for_the_pods_set_is_reported_as_its_steps_show():
+    config = (
+        "{strategy: s, strategies: {s: {filters: [{name: numa-nodes, options: {nodes: [0]}}]}}}"
+    )
+    made = decide(*call(config, container("a", gpus=3), container("b", gpus=3)))
+    assert (any(step.skipped for step in made.steps), causes(made)) == (True, [Cause.NO_FIT])
