@@ -41,7 +41,7 @@ _WITHOUT_PLUGIN = "Assuming an idle node, but for --busy: no running plugin's ho
     help="Held by other pods: names, IDs or addresses.",
 )
 @flag("--strategy", help="As the pod's annotation would name it.")
-@flag("--rails", metavar="N-N,...", default="", help="As `devplugin/rails` would name them.")
+@options.rails
 @flag("--idle", is_flag=True, help="Ignore the running plugin's holders, health and config.")
 @options.config
 @options.state_dir

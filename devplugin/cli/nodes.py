@@ -30,7 +30,7 @@ _COUNT = click.IntRange(min=0, max=1 << 20)
 @flag("--by", metavar="LABEL,...", default=_KEYS, help="The tree's levels, widest first.")
 @flag("--gpus", type=_COUNT, default=0, help="Say where a container with so many GPUs fits.")
 @flag("--nics", type=_COUNT, default=0, help="And so many NICs.")
-@flag("--rails", metavar="N-N,...", default="", help="As `devplugin/rails` would name them.")
+@options.rails
 @flag("--require", metavar="WORD,...", default="", help="As `devplugin/require` would.")
 @flag("--pod", metavar="[NAMESPACE/]NAME", help="Say where this pod's devices fit.")
 @flag("--unhealthy", is_flag=True, help="List only nodes that are not known to be well.")
@@ -57,18 +57,18 @@ def command(
         raise InputError("--require needs a request; give --gpus, --nics or --pod")
     if parse_rails(rails, "--rails") and not (gpus or nics):
         raise InputError("--rails needs a request; give --gpus or --nics")
+    asked = PodSpec(name=PodName("", ""), uid="", containers=(), rails=rails, require=require)
+    if not pod:
+        check_requirements(asked, "--require")
     cache, spec = asyncio.run(_list_cluster(connect_as_user(kubeconfig, context), pod))
-    query = None
     if spec:
         if not spec.wants_devices:
             raise InputError(f"--pod: {spec.name} asks for no devices")
         check_requirements(spec)
         cache.count_pod(spec.uid, None)  # if it is running, its own devices are free to it
-    if spec or gpus or nics:
-        spec = spec or PodSpec(name=PodName("", ""), uid="", containers=(), rails=rails)
-        spec = replace(spec, require=f"{spec.require} {require}")
-        check_requirements(spec, "--require")
-        query = partial(_request, PodRequest.of(spec), gpus, nics)
+        asked = replace(spec, require=f"{spec.require} {require}")
+        check_requirements(asked, "--require")
+    query = partial(_request, PodRequest.of(asked), gpus, nics) if spec or gpus or nics else None
     found = summarise(cache, list(dict.fromkeys(options.words(by))), query)
     if_none = "Every node is well." if found.nodes else "No node has GPUs or RDMA NICs."
     if unhealthy:

@@ -70,6 +70,7 @@ proc_root = flag("--proc-root", type=PATH, default="/proc", help="Where /proc is
 kubeconfig = flag(
     "--kubeconfig", type=PATH, help="In a pod, the service account is used without it."
 )
+rails = flag("--rails", metavar="N-N,...", default="", help="As `devplugin/rails` would name them.")
 node_name = flag("--node-name", help="This node's name in the API server.")
 state_dir = flag(
     "--state-dir", type=PATH, default="/var/lib/devplugin", help="For what must outlive a restart."

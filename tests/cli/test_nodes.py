@@ -146,3 +146,8 @@ async def test_a_pod_is_looked_for_in_the_contexts_namespace():
         config["contexts"][0]["context"]["namespace"] = "team"
         made.kubeconfig.write_text(json.dumps(config))
         assert "cannot get the pod team/p" in (await nodes(made, "--pod=p")).stderr
+
+
+def test_a_misspelled_requirement_is_refused_before_the_cluster_is_asked(tmp_path):
+    flags = "--gpus=1", "--require=nvlnk", f"--kubeconfig={tmp_path}/missing"
+    assert "did you mean 'nvlink'" in CliRunner().invoke(main, ["nodes", *flags]).stderr
