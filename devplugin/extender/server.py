@@ -93,8 +93,8 @@ class _Extender:
             async with self._one_at_a_time:
                 await self._in_flight.settle(pod.uid, self._limits.binding_seconds)
                 if call.names == [nominated]:
-                    await self._wait_for_victims(call.pod, nominated)
-                found = self._judge(call.pod, call.names, self._cache.ahead_of(pod))
+                    await self._wait_for_victims(call.pod, pod, nominated)
+                found = self._judge(call.pod, pod, call.names, self._cache.ahead_of(pod))
                 passed = [name for name, each in found.items() if not isinstance(each, NoFit)]
                 self._in_flight.passed(pod, passed)
             for kind, count in collections.Counter(map(type, found.values())).items():
@@ -108,11 +108,11 @@ class _Extender:
             for_now = {nominated: refused.pop(nominated)} if is_clearing else {}
             return protocol.filter_result(call, passed, refused, for_now)
 
-    async def _wait_for_victims(self, pod: PodManifest, node: str) -> None:
+    async def _wait_for_victims(self, manifest: PodManifest, pod: PodSpec, node: str) -> None:
         """Lets our watch see the victims go, as the scheduler's has, or it would evict again."""
 
         def passes() -> bool:
-            found = self._judge(pod, [node], self._cache.ahead_of(pod.to_model()))
+            found = self._judge(manifest, pod, [node], self._cache.ahead_of(pod))
             return not isinstance(found[node], NoFit)
 
         await self._cache.pod_changes.until(passes, self._limits.binding_seconds)
@@ -122,8 +122,8 @@ class _Extender:
         with self._seconds.labels("prioritize").time():
             call = protocol.read_nodes_call(body)
             pod = call.pod.to_model()
-            by_node = scores(self._judge(call.pod, call.names, self._cache.expected_beside(pod)))
-            return protocol.priority_list(self._in_flight.scored(pod, by_node))
+            found = self._judge(call.pod, pod, call.names, self._cache.expected_beside(pod))
+            return protocol.priority_list(self._in_flight.scored(pod, scores(found)))
 
     async def _preempt(self, body: bytes) -> Response:
         """Keeps the nodes that would pass `/filter` once their victims are gone."""
@@ -131,7 +131,7 @@ class _Extender:
             manifest, victims = protocol.read_preempt_call(body)
             pod, gone = manifest.to_model(), {node: each.uids for node, each in victims.items()}
             ahead = self._cache.ahead_of(pod, but=set[str]().union(*gone.values()))
-            found = self._judge(manifest, victims, ahead, gone)
+            found = self._judge(manifest, pod, victims, ahead, gone)
             # An eviction cannot be taken back, so a node that there was no time for has to wait.
             kept = [n for n, v in found.items() if not isinstance(v, NoFit) and v != NO_TIME]
             log.debug("%s: it may preempt on %d of %d nodes", pod.name, len(kept), len(found))
@@ -140,11 +140,11 @@ class _Extender:
     def _judge(
         self,
         manifest: PodManifest,
+        pod: PodSpec,
         names: Collection[str],
         arriving: Iterable[CachedPod],
         gone: Mapping[str, Set[str]] = {},
     ) -> dict[str, Verdict]:
-        pod = manifest.to_model()
         # To refuse a pinned pod its one node would hang the gang that it belongs to.
         if not pod.wants_devices or manifest.is_pinned or self._not_ready():
             return dict.fromkeys(names, CannotTell("not judged"))
