@@ -366,7 +366,8 @@ PROBED = msgspec.json.decode(read_text(WRITTEN / "baseline.json"), type=results.
 STATUS = json.loads(read_text(WRITTEN / "status-reply.json"))
 POD = yaml.safe_load("""
 metadata: {name: p, namespace: d, uid: u, annotations:
-  {devplugin/strategy: spread, devplugin/require: "nvlink,rails", devplugin/rails: "0-3,6"}}
+  {devplugin/strategy: spread, devplugin/require: "nvlink,same-numa,rails",
+   devplugin/rails: "0-3,6"}}
 spec:
   nodeName: n
   initContainers: [{name: i, restartPolicy: Always, resources: {limits: {rdma/hca: 1}}}]

@@ -25,8 +25,8 @@ def on_rails(*positions):
     return {GPU: [f"GPU{n}" for n in positions], NIC: [NICS[n] for n in positions]}
 
 
-def member(pods, gpus, rails=None, require=None, labels=()):
-    pod = manifest(pods, gpus, require=require)
+def member(pods, gpus, rails=None, labels=()):
+    pod = manifest(pods, gpus)
     pod["spec"]["schedulerName"] = gang.SCHEDULER
     pod["spec"]["containers"][0]["resources"]["limits"][NIC] = gpus
     pod["metadata"]["annotations"] |= {"devplugin/rails": rails} if rails else {}

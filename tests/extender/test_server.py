@@ -131,9 +131,18 @@ async def test_a_misspelled_requirement_keeps_the_pod_waiting(scheduling):
 @in_loop
 async def test_what_cannot_be_judged_passes_with_a_neutral_score(scheduling, caplog):
     text = busy(*SPLIT).report()
+    plugged_in = (
+        busy(*WHOLE)
+        .report()
+        .replace('"strategy":"topology"', '"strategy":"own"')
+        .replace(
+            '"topologyManager"', '"strategies":{"own":{"binder":"installed"}},"topologyManager"'
+        )
+    )
     nodes = {
         "silent": None,
         "stale": busy(*SPLIT),
+        "third-party": plugged_in,
         "newer": text.replace('"version":1', '"version":2'),
         "cut": text[:99],
         "huge": text + " " * 200_000,

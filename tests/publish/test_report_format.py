@@ -2,6 +2,7 @@ import gc
 import json
 import random
 import weakref
+from collections import Counter
 
 import pytest
 
@@ -44,6 +45,14 @@ def state_of(text):
     return state
 
 
+def random_pod(rng, name):
+    containers = [
+        ContainerSpec(name=str(n), role=role, wants={GPU: rng.randint(1, 2), NIC: 1})
+        for n, role in enumerate(rng.choice([[Role.APP], [Role.INIT, Role.APP, Role.APP]]))
+    ]
+    return pod(name, *containers)
+
+
 def admitted(plugin, spec):
     """The pod's IDs, from one GetPreferredAllocation for each container and resource."""
     resources, _, strategies = plugin.parts
@@ -73,16 +82,41 @@ def test_the_scheduler_foresees_the_very_devices_that_the_node_would_give(config
     for machine in MACHINES:
         plugin = Plugin(machine, config, sick=("GPU2",))
         for number in range(5):
-            containers = [
-                ContainerSpec(name=str(n), role=role, wants={GPU: rng.randint(1, 2), NIC: 1})
-                for n, role in enumerate(rng.choice([[Role.APP], [Role.INIT, Role.APP, Role.APP]]))
-            ]
-            spec = pod(f"p{number}", *containers)
+            spec = random_pod(rng, f"p{number}")
             foreseen = Judge().verdict(state_of(plugin.report()), PodRequest.of(spec))
             if isinstance(refusal := plugin.forecast(spec), NoFit):
                 assert foreseen == refusal
                 continue
             plugin.held[spec.uid] = admitted(plugin, spec)
+            assert foreseen.after == state_of(plugin.report())
+            fitted += 1
+    assert fitted >= 10
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_report_gives_the_nodes_own_forecast_under_a_topology_manager(config):
+    rng, fitted = random.Random(config), 0
+    for machine in MACHINES:
+        plugin = Plugin(machine, config, "restricted", sick=("GPU2",))
+        placeable = plugin.parts[0].placeable
+        for number in range(5):
+            spec = random_pod(rng, f"p{number}")
+            foreseen = Judge().verdict(state_of(plugin.report()), PodRequest.of(spec))
+            if isinstance(held := plugin.forecast(spec), NoFit):
+                assert foreseen == held
+                continue
+            plugin.held[spec.uid] = {}
+            for resource, free in plugin.free.items():
+                counts = {name: of.get(resource, Counter()) for name, of in held.items()}
+                init = sum(
+                    (counts[c.name] for c in spec.containers if c.role is Role.INIT), Counter()
+                )
+                taken = init | (sum(counts.values(), Counter()) - init)
+                plugin.held[spec.uid][resource] = [
+                    each
+                    for candidate, ids in placeable[resource].ids_by_candidate.items()
+                    for each in [each for each in ids if each in free][: taken[candidate]]
+                ]
             assert foreseen.after == state_of(plugin.report())
             fitted += 1
     assert fitted >= 10
