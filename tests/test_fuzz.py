@@ -5,6 +5,7 @@ imports a module that an input names.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import random
@@ -12,10 +13,10 @@ import re
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
-import httpx2
 import msgspec
 import pytest
 import yaml
@@ -34,6 +35,7 @@ from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.hardware import numa, pci, rdma
 from devplugin.health import Tracker
 from devplugin.kube import podresources, podresources_pb2
+from devplugin.kube.api import Answer
 from devplugin.kube.kubeconfig import Kubeconfig, Program
 from devplugin.kube.login import Login
 from devplugin.kube.manifests import PodManifest
@@ -227,10 +229,11 @@ def api_server(use):
     """A reader of the API server's answers, which come from memory."""
 
     async def ask(path):
-        body = path.read_bytes() + b"\n"
-        answers = httpx2.MockTransport(lambda _: httpx2.Response(200, content=body))
-        async with httpx2.AsyncClient(base_url="http://mock", transport=answers) as client:
-            return await use(kube.Api(client, "n"))
+        async def body():
+            yield path.read_bytes() + b"\n"
+
+        carrier = SimpleNamespace(open=lambda _: contextlib.nullcontext(Answer(200, "", body())))
+        return await use(kube.Api(carrier, "n"))
 
     return lambda path: asyncio.run(ask(path))
 

@@ -1,7 +1,4 @@
-"""Clients of the API server, and in `podresources` of the kubelet.
-
-The API server's client library is loaded only once there is a server to use.
-"""
+"""Clients of the API server, and in `podresources` of the kubelet."""
 
 from devplugin.kube.api import Api, ApiError
 from devplugin.kube.credentials import connect, connect_as_user

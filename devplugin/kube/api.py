@@ -6,14 +6,12 @@ import random
 import time
 from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
+from urllib.parse import urlencode
 
 import msgspec
 
 from devplugin.model.errors import decode_json
-
-if TYPE_CHECKING:
-    import httpx2
 
 _MAX_EVENT_BYTES = 16 << 20  # etcd stores no object above 1.5 MiB by default
 _MAX_RETRY_AFTER_SECONDS = 120
@@ -25,6 +23,34 @@ class ApiError(Exception):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
+
+
+class ApiRequest(NamedTuple):
+    """One HTTP request. `seconds` is the longest silence that it sits out."""
+
+    method: str
+    target: str
+    body: bytes | None
+    content_type: str
+    seconds: float
+
+
+class Answer(NamedTuple):
+    """The head of an HTTP response, and its body as it comes."""
+
+    status: int
+    retry_after: str
+    chunks: AsyncIterator[bytes]
+
+    async def read(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks])
+
+
+class Carrier(Protocol):
+    """What takes requests to the server: `transport.Transport`. It raises only ApiError."""
+
+    def open(self, request: ApiRequest) -> contextlib.AbstractAsyncContextManager[Answer]: ...
+    def close(self) -> None: ...
 
 
 class _Details(msgspec.Struct, rename="camel"):
@@ -45,16 +71,16 @@ class Api:
     When the server asks for a rest with `Retry-After`, every request keeps to it.
     """
 
-    def __init__(self, http: "httpx2.AsyncClient", node_name: str) -> None:
+    def __init__(self, carrier: Carrier, node_name: str) -> None:
         self.node_name = node_name
         self.namespace = "default"
         """Where a person's command looks for an object that is given by name alone."""
-        self._http = http
+        self._carrier = carrier
         self._rest_until = 0.0
 
     async def get(self, path: str, query: Mapping[str, str], seconds: float) -> bytes:
-        async with self._request(path, query, seconds) as response:
-            return await response.aread()
+        async with self._request(path, query, seconds) as answer:
+            return await answer.read()
 
     async def post(self, path: str, body: object, seconds: float) -> bytes:
         return await self.send("POST", path, {}, body, seconds)
@@ -63,16 +89,16 @@ class Api:
         self, method: str, path: str, query: Mapping[str, str], body: object, seconds: float
     ) -> bytes:
         """A PATCH is a JSON merge patch."""
-        async with self._request(path, query, seconds, method, body) as response:
-            return await response.aread()
+        async with self._request(path, query, seconds, method, body) as answer:
+            return await answer.read()
 
     @contextlib.asynccontextmanager
     async def stream(
         self, path: str, query: Mapping[str, str], silence_seconds: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The lines of a watch, as they come."""
-        async with self._request(path, query, silence_seconds) as response:
-            yield _lines(response.aiter_bytes())
+        async with self._request(path, query, silence_seconds) as answer:
+            yield _lines(answer.chunks)
 
     def refusal(self, status: ApiStatus) -> ApiError:
         """Turns a refusal into its error, and begins the rest that it asks for."""
@@ -82,7 +108,7 @@ class Api:
         return ApiError(f"status {status.code}: {status.message[:300]!r}", status.code)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        self._carrier.close()
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -92,39 +118,34 @@ class Api:
         seconds: float,
         method: str = "GET",
         body: object = None,
-    ) -> AsyncIterator["httpx2.Response"]:
-        import httpx2
-        from lightkube import ConfigError
-
+    ) -> AsyncIterator[Answer]:
         if (rest := self._rest_until - time.monotonic()) > seconds:
             raise ApiError("the API server has asked for a rest", HTTPStatus.TOO_MANY_REQUESTS)
         if rest > 0:
             await asyncio.sleep(rest)
-        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
-        timeout = httpx2.Timeout(seconds, connect=min(seconds, 10))
-        try:
-            async with self._http.stream(
-                method, path, params=query, json=body, headers=headers, timeout=timeout
-            ) as response:
-                if not response.is_success:
-                    raise self.refusal(_status(response, await response.aread()))
-                yield response
-        except (httpx2.HTTPError, ConfigError, OSError, KeyError, ValueError) as error:
-            # The last three come from token files and credential programs.
-            raise ApiError(f"{type(error).__name__}: {error}") from error
+        request = ApiRequest(
+            method=method,
+            target=f"{path}?{urlencode(query)}" if query else path,
+            body=None if body is None else msgspec.json.encode(body),
+            content_type=f"application/{'merge-patch+json' if method == 'PATCH' else 'json'}",
+            seconds=seconds,
+        )
+        async with self._carrier.open(request) as answer:
+            if not HTTPStatus.OK <= answer.status < HTTPStatus.MULTIPLE_CHOICES:
+                raise self.refusal(_status(answer, await answer.read()))
+            yield answer
 
 
-def _status(response: "httpx2.Response", body: bytes) -> ApiStatus:
+def _status(answer: Answer, body: bytes) -> ApiStatus:
     try:
         message = decode_json(body, ApiStatus).message
     except msgspec.DecodeError:
         message = body.decode(errors="replace")
-    wait = response.headers.get("Retry-After", "")[:9]
-    return ApiStatus(response.status_code, message, _Details(int(wait) if wait.isdecimal() else 0))
+    wait = answer.retry_after[:9]
+    return ApiStatus(answer.status, message, _Details(int(wait) if wait.isdecimal() else 0))
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    # httpx's own line reader also splits at U+0085, which any annotation may hold.
     rest = b""
     async for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")

@@ -1,19 +1,16 @@
 """Finds the API server and the credentials for it.
 
 `connect` is for programs that run unattended, and takes no kubeconfig that it was not given.
-`connect_as_user` is for a person's commands, and looks where kubectl does. The modules that they
-import late load the HTTP libraries, which are slow to import.
+`connect_as_user` is for a person's commands, and looks where kubectl does.
 """
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from devplugin.kube.api import Api
+from devplugin.kube.kubeconfig import CURE, Cluster, Kubeconfig, User
+from devplugin.kube.transport import Transport
 from devplugin.model import InputError
-
-if TYPE_CHECKING:
-    from devplugin.kube.kubeconfig import Cluster, User
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -32,9 +29,6 @@ def connect(kubeconfig: Path | None, node_name: str | None, *, for_node: bool = 
         )
     if kubeconfig is None:
         return _as_service_account(node_name or "")
-
-    from devplugin.kube.kubeconfig import CURE, Kubeconfig
-
     cluster, user = Kubeconfig([kubeconfig]).pick()
     return _api(cluster, user, node_name or "", str(kubeconfig), CURE)
 
@@ -45,8 +39,6 @@ def connect_as_user(kubeconfig: Path | None, context: str | None) -> Api:
     They come from `kubeconfig`, else the files in $KUBECONFIG, else ~/.kube/config. If it is left
     to find the files and they choose no context, a pod's service account serves. Raises InputError.
     """
-    from devplugin.kube.kubeconfig import CURE, Kubeconfig
-
     paths = [kubeconfig] if kubeconfig else _usual_paths()
     config = Kubeconfig(paths, skip_missing=kubeconfig is None)
     if not (kubeconfig or context or config.current_context) and _is_in_cluster():
@@ -75,31 +67,20 @@ def _is_in_cluster() -> bool:
 
 
 def _as_service_account(node_name: str) -> Api:
-    from lightkube import ConfigError, KubeConfig
-
-    from devplugin.kube.kubeconfig import Cluster, User
-
-    cure = "check the pod's service account volume"
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT")
+    address = f"[{host}]" if ":" in host else host
     try:
-        config = KubeConfig.from_service_account(SERVICE_ACCOUNT).get()
-    except KeyError as error:
-        raise InputError(f"{SERVICE_ACCOUNT}: {error} is missing; {cure}") from None
-    except (ConfigError, OSError, ValueError) as error:
-        raise InputError(f"{SERVICE_ACCOUNT}: {error}; {cure}") from None
-    assert config and config.user
-    cluster = Cluster(config.cluster.server, certificate_auth=config.cluster.certificate_auth)
-    user = User(token_file=config.user.token_file)
+        cluster = Cluster(f"https://{address}:{port or 443}", str(SERVICE_ACCOUNT / "ca.crt"))
+    except ValueError as error:
+        raise InputError(f"KUBERNETES_SERVICE_HOST or _PORT: {error}") from None
+    user = User(token_file=str(SERVICE_ACCOUNT / "token"))
+    cure = "check the pod's service account volume"
     return _api(cluster, user, node_name, str(SERVICE_ACCOUNT), cure)
 
 
-def _api(cluster: "Cluster", user: "User", node_name: str, source: str, cure: str) -> Api:
+def _api(cluster: Cluster, user: User, node_name: str, source: str, cure: str) -> Api:
     """Returns a client, or raises an InputError that names the `source` and the `cure`."""
-    import httpx2
-    from lightkube import ConfigError
-
-    from devplugin.kube.transport import client
-
     try:
-        return Api(client(cluster, user), node_name)
-    except (ConfigError, httpx2.InvalidURL, OSError, TypeError, ValueError) as error:
+        return Api(Transport(cluster, user), node_name)
+    except (OSError, ValueError) as error:
         raise InputError(f"{source}: {error}; {cure}") from None

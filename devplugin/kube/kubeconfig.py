@@ -10,10 +10,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 import yaml
-from lightkube.config import models
 
 from devplugin.model import InputError
 from devplugin.model.errors import printable, unknown
@@ -29,17 +29,27 @@ class Extension(msgspec.Struct):
     extension: Any = None
 
 
-class Cluster(models.Cluster):
-    """lightkube's cluster, with the fields that it does not read."""
+class Context(msgspec.Struct):
+    cluster: str
+    user: str | None = None
+    namespace: str | None = None
 
-    server: str = ""  # lightkube would guess localhost:8080
-    proxy_url: str | None = msgspec.field(name="proxy-url", default=None)
-    tls_server_name: str | None = msgspec.field(name="tls-server-name", default=None)
-    disable_compression: bool = msgspec.field(name="disable-compression", default=False)
+
+class Cluster(msgspec.Struct, rename="kebab"):
+    """Where an API server is, and how to know it."""
+
+    server: str = ""
+    certificate_authority: str | None = None
+    certificate_authority_data: str | None = None
+    insecure_skip_tls_verify: bool = False
+    proxy_url: str | None = None
+    tls_server_name: str | None = None
+    disable_compression: bool = False
     extensions: tuple[Extension, ...] = ()
 
     def __post_init__(self) -> None:
-        if not self.server.startswith(("https://", "http://")):
+        url = urlsplit(self.server)
+        if url.scheme not in ("https", "http") or not url.hostname or url.port == 0:
             raise ValueError("it has no https:// or http:// server")
 
 
@@ -60,15 +70,26 @@ class Program(msgspec.Struct, rename="camel"):
     interactive_mode: Literal["Never", "IfAvailable", "Always"] = "IfAvailable"
 
 
-class User(models.User):
-    """lightkube's user, with the whole of `exec`."""
+class User(msgspec.Struct, rename="kebab"):
+    """A user's credentials, or the program that prints them."""
 
-    exec: Program | None = None  # type: ignore[assignment]
+    token: str | None = None
+    token_file: str | None = msgspec.field(name="tokenFile", default=None)
+    username: str | None = None
+    password: str | None = None
+    client_certificate: str | None = None
+    client_certificate_data: str | None = None
+    client_key: str | None = None
+    client_key_data: str | None = None
+    exec: Program | None = None
+    auth_provider: dict[str, Any] | None = None
+
+    @property
+    def has_certificate(self) -> bool:
+        return bool(self.client_certificate or self.client_certificate_data)
 
     def __post_init__(self) -> None:
-        if (self.client_cert or self.client_cert_data) and not (
-            self.client_key or self.client_key_data
-        ):
+        if self.has_certificate and not (self.client_key or self.client_key_data):
             raise ValueError("it has a client certificate and no client-key")
 
 
@@ -99,13 +120,13 @@ class Kubeconfig:
                 f"{self.files}: no current-context is set; "
                 f"set one with `kubectl config use-context` (valid: {names})"
             )
-        chosen = self._get("context", name, models.Context)
+        chosen = self._get("context", name, Context)
         cluster = self._get("cluster", chosen.cluster, Cluster)
         return cluster, self._get("user", chosen.user, User) if chosen.user else User()
 
     def namespace(self, context: str | None = None) -> str | None:
         """The namespace of `context`, or of the current one, if it has any."""
-        return self._get("context", context or self.current_context, models.Context).namespace
+        return self._get("context", context or self.current_context, Context).namespace
 
     def _entries(self, kind: str) -> dict[str, list[tuple[Path, object]]]:
         """Every definition of each name of a `kind`, with its file, in the files' order."""

@@ -115,14 +115,14 @@ class Login:
 
 def _cluster_info(cluster: Cluster) -> dict[str, object]:
     """What a program with `provideClusterInfo` is told. Unset fields are left out."""
-    authority = cluster.certificate_auth_data
-    if cluster.certificate_auth:
-        authority = base64.b64encode(Path(cluster.certificate_auth).read_bytes()).decode()
+    authority = cluster.certificate_authority_data
+    if cluster.certificate_authority:
+        authority = base64.b64encode(Path(cluster.certificate_authority).read_bytes()).decode()
     extensions = {entry.name: entry.extension for entry in cluster.extensions}
     info = {
         "server": cluster.server,
         "tls-server-name": cluster.tls_server_name,
-        "insecure-skip-tls-verify": cluster.insecure,
+        "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
         "certificate-authority-data": authority,
         "proxy-url": cluster.proxy_url,
         "disable-compression": cluster.disable_compression,

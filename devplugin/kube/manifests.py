@@ -2,12 +2,19 @@
 
 import math
 import re
+from decimal import Decimal
 
 import msgspec
 
 from devplugin.model import ContainerSpec, PodName, PodSpec, Role
 
 _HOSTNAME = "kubernetes.io/hostname"
+_SUFFIXES = {
+    **{suffix: Decimal(1000) ** n for n, suffix in enumerate([*"num", "", *"kMGTPE"], -3)},
+    **{f"{suffix}i": Decimal(1024) ** n for n, suffix in enumerate("KMGTPE", 1)},
+}
+_QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([-+]?\d{1,3})|([numkMGTPE]|[KMGTPE]i))?")
+_TOO_LARGE = 2**63
 
 
 class _Annotations(msgspec.Struct):
@@ -140,13 +147,12 @@ class PodManifest(msgspec.Struct):
 
 def quantity(text: str) -> int:
     """Parses a Kubernetes quantity such as `1k`, rounding up. Gives 0 if it is not valid."""
-    from lightkube.utils.quantity import parse_quantity  # slow to import without an API client
-
-    try:
-        amount = parse_quantity(re.sub(r"E(?=[-+\d])", "e", text))  # it does not know `1E3`
-    except ValueError:  # also for more than 28 digits, so 1e999999999 is never written out
+    if not (match := _QUANTITY.fullmatch(text.strip())):
         return 0
-    return max(0, math.ceil(amount or 0))
+    number, exponent, suffix = match.groups()
+    scale = Decimal(10) ** int(exponent) if exponent else _SUFFIXES[suffix or ""]
+    amount = Decimal(number) * scale
+    return math.ceil(amount) if amount < _TOO_LARGE else 0
 
 
 def _is_extended(resource: str) -> bool:

@@ -42,6 +42,10 @@ class Worker:
         self._jobs.put(fulfil)
         return asyncio.wrap_future(future)
 
+    def post(self, job: Callable[[], None]) -> None:
+        """Queues a job that nobody waits for, and that must not raise."""
+        self._jobs.put(job)
+
     def _work(self) -> None:
         while job := self._jobs.get():
             job()

@@ -61,4 +61,4 @@ def test_bad_flags_exit_2_with_one_message(flags, message):
 def test_serve_imports_neither_rich_nor_the_hardware_libraries():
     script = "import sys, devplugin.cli.serve; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"rich", "uvicorn", "pynvml", "pyverbs", "lightkube"} & {*modules}
+    assert not {"rich", "uvicorn", "pynvml", "pyverbs", "urllib3"} & {*modules}

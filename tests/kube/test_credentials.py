@@ -21,7 +21,7 @@ users: [{name: u, user: {%s}}]
 def test_without_credentials_nothing_is_looked_for_or_loaded(tmp_path):
     (tmp_path / ".kube").mkdir()
     (config := tmp_path / ".kube" / "config").write_text("{")
-    code = "import sys, devplugin.kube as c; print(c.connect(None, 'n'), 'httpx2' in sys.modules)"
+    code = "import sys, devplugin.kube as c; print(c.connect(None, 'n'), 'urllib3' in sys.modules)"
     env = {"HOME": str(tmp_path), "KUBECONFIG": str(config)}
     assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"None False\n"
 
@@ -34,7 +34,7 @@ def test_a_service_account_is_used_in_a_cluster(tmp_path, monkeypatch):
     (tmp_path / "token").write_text("t")
     with pytest.raises(InputError, match="--node-name"):
         connect(None, None)
-    with pytest.raises(InputError, match=r"namespace.*service account"):
+    with pytest.raises(InputError, match=r"ca\.crt.*service account"):
         connect(None, "n")
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
     assert connect(None, "n") is None
