@@ -180,7 +180,7 @@ def nccl_overlay(path):
 
 
 def faults(path):
-    tracker = Tracker(StateStore(path.parent).faults(), "this-boot")
+    tracker = Tracker(StateStore(path.parent).faults, "this-boot")
     conditions = tracker.assess(NODE, Config().health, None, 2e9)
     sendable(tracker.saved, [datetime.fromtimestamp(each.since) for each in conditions.values()])
 

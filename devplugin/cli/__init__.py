@@ -1,5 +1,6 @@
 """The command line. Each subcommand is a module with a `command`, imported only when it runs."""
 
+import gc
 import importlib
 import os
 from typing import Any
@@ -31,7 +32,12 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         module, name = ("control", cmd_name) if cmd_name in _IN_CONTROL else (cmd_name, "command")
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        gc.disable()  # imports leave little garbage, and looking for it takes a tenth of their time
+        try:
+            command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        finally:
+            gc.freeze()
+            gc.enable()
         for each in (command, *getattr(command, "commands", {}).values()):
             each.short_help = (each.help or "").partition("\n\n")[0]  # click would cut it to fit
         return command

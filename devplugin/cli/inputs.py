@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
+from devplugin import hardware
 from devplugin.cli.options import words
 from devplugin.config import Config, loads, named
-from devplugin.hardware import Roots, discover
 from devplugin.model import InputError, Machine, Snapshot
 from devplugin.model.errors import unknown
 from devplugin.strategy.registry import Strategies
@@ -32,8 +32,8 @@ def load_snapshot(
 ) -> Snapshot:
     """The machine that `--topology` describes, or else this one, with `--nccl-topology` applied."""
     tree = load_nccl_tree(nccl_topology)
-    roots = Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
-    snapshot = described(topology) if topology else asyncio.run(discover(roots))
+    roots = hardware.Roots(sysfs=sysfs_root, dev=dev_root, driver=driver_root)
+    snapshot = described(topology) if topology else asyncio.run(hardware.discover(roots))
     return overlay(snapshot, tree)
 
 

@@ -11,10 +11,10 @@ import click
 from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
-from devplugin.daemon.main import ServeOptions, serve
+from devplugin.daemon.core import ServeOptions
+from devplugin.daemon.main import serve
 from devplugin.hardware import Roots
-from devplugin.publish.kubelet_config import CHOICES
-from devplugin.publish.publishing import PublishOptions
+from devplugin.publish.options import CHOICES, PublishOptions
 from devplugin.system import logs
 
 

@@ -11,7 +11,7 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from devplugin.daemon.protocol import PluginStatus
@@ -51,7 +51,7 @@ class Metrics:
         self.list_seconds = self._histogram(
             "pod_resources_seconds", "The part of GetPreferredAllocation spent in PodResources."
         )
-        self.registry.register(logs.DROPPED)
+        self.registry.register(_DroppedLines())
         for cause in Cause:
             self.fallbacks.labels(cause)
         for call in "GetPreferredAllocation", "Allocate":
@@ -77,6 +77,12 @@ class Metrics:
         return Histogram(
             f"devplugin_{name}", about, labels, registry=self.registry, buckets=_SECONDS
         )
+
+
+class _DroppedLines(Collector):
+    def collect(self) -> Iterator[Metric]:
+        about = "Log lines that stderr did not take in time."
+        yield CounterMetricFamily("devplugin_log_lines_dropped", about, logs.dropped_lines)
 
 
 class _Gauges(Collector):

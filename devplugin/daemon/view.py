@@ -1,6 +1,6 @@
 """The plugin's status as one value, which `status` prints and the gauges are read from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from devplugin.daemon.protocol import DeviceStatus, LiveState, PluginStatus, ResourceStatus
@@ -10,7 +10,6 @@ from devplugin.model.snapshot import HELD_ELSEWHERE
 from devplugin.node.config_source import ConfigSource
 from devplugin.node.state import Node, NodeState
 from devplugin.node.store import AllocationStore
-from devplugin.publish.publishing import Publishing
 from devplugin.resources import ACCOMPANYING, AdvertisedResource
 from devplugin.system.jobs import Supervisor
 
@@ -24,10 +23,13 @@ class View:
     front_end: DevicePlugin | Shadow
     source: ConfigSource
     jobs: Supervisor
-    publishing: Publishing | None
+    warnings: Sequence[Callable[[], Iterable[str]]]
+    """Of the parts that have any besides the node's."""
 
     def not_ready(self) -> str | None:
-        return self.jobs.broken() or self.node.state.blind() or self.front_end.not_ready()
+        state = self.node.state
+        waiting = "the hardware has not been read yet" if state.snapshot.remembered else None
+        return self.jobs.broken() or state.blind() or waiting or self.front_end.not_ready()
 
     def status(self) -> PluginStatus:
         state, front_end = self.node.state, self.front_end
@@ -49,9 +51,7 @@ class View:
                     f"health.ignore switches the check `{c}` off"
                     for c in state.config.health.ignore
                 ),
-                *self.store.warnings(),
-                *self.jobs.warnings(),
-                *(self.publishing.warnings() if self.publishing else ()),
+                *(warning for of_part in self.warnings for warning in of_part()),
             ],
             shadow=front_end.comparisons if isinstance(front_end, Shadow) else None,
         )

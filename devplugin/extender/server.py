@@ -22,7 +22,7 @@ from devplugin.extender.verdict import CannotTell, Fit, Verdict, scores
 from devplugin.kube.manifests import PodManifest
 from devplugin.kube.pods import get_pod
 from devplugin.model import InputError, NoFit, PodSpec
-from devplugin.system import http
+from devplugin.system import http, monitoring
 from devplugin.system.http import Response, Routes
 from devplugin.system.jobs import Supervisor
 
@@ -173,11 +173,12 @@ async def serve(listen: tuple[str, int], kubeconfig: Path | None, limits: Extend
         return found.uid == pod.uid and not found.finished
 
     extender = _Extender(cache, InFlight(cache, exists), not_ready, limits)
-    routes = {**extender.routes, **http.monitoring(extender.registry, not_ready)}
+    routes = {**extender.routes, **monitoring.routes(extender.registry, not_ready)}
     gc.freeze()  # or each full collection would walk every module
     async with contextlib.AsyncExitStack() as cleanup, jobs:
         cleanup.push_async_callback(api.close)
-        await cleanup.enter_async_context(http.listening(listen, routes, limits.max_body_bytes))
+        sockets = await cleanup.enter_async_context(http.bound(listen))
+        await cleanup.enter_async_context(http.serving(sockets, routes, limits.max_body_bytes))
         jobs.start("the watch of the nodes", nodes.run)
         jobs.start("the watch of the pods", pods.run)
         await stop.wait()

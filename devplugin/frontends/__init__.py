@@ -1,16 +1,57 @@
-"""The protocols by which pods get devices, one folder each. None imports another."""
+"""The protocols by which pods get devices, one folder each. None imports another.
 
-from typing import Protocol
+A front end only queues an account of each answer. Logging, counting and explaining come later.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from devplugin.model import Container, Grants
+from devplugin.node.state import NodeState
 from devplugin.placement import Decision
+from devplugin.system.changes import Changes
 
 
-class Observer(Protocol):
-    """Whoever logs, counts and explains a front end's answers. It hears of each once it is sent."""
+class Decided(NamedTuple):
+    """Devices were proposed for a container."""
 
-    def decided(self, decision: Decision, seconds: float, list_seconds: float) -> None: ...
-    def allocated(
-        self, container: Container, holds: Grants, decision: Decision | None, seconds: float
-    ) -> None: ...
-    def refused(self, container: Container, why: str) -> None: ...
+    decision: Decision
+    seconds: float
+    list_seconds: float
+
+
+class Allocated(NamedTuple):
+    """A container was granted devices. `holds` is all that it has by now."""
+
+    container: Container
+    holds: Grants
+    decision: Decision | None
+    state: NodeState
+    seconds: float
+
+
+class Denied(NamedTuple):
+    """A container was refused devices, which fails its pod."""
+
+    container: Container
+    why: str
+
+
+class Answers:
+    """The answers that have been sent, and not yet reported."""
+
+    def __init__(self) -> None:
+        self._waiting, self._changes = deque[Decided | Allocated | Denied](), Changes()
+
+    def add(self, answer: Decided | Allocated | Denied) -> None:
+        self._waiting.append(answer)
+        self._changes.notify()
+
+    async def until_any(self) -> bool:
+        return await self._changes.until(lambda: self._waiting)
+
+    def take(self) -> Iterator[Decided | Allocated | Denied]:
+        """Yields and removes each, oldest first."""
+        while self._waiting:
+            yield self._waiting.popleft()

@@ -14,6 +14,7 @@ from devplugin.model import (
     Absence,
     Condition,
     Gpu,
+    Machine,
     Nic,
     NvmlState,
     Snapshot,
@@ -71,6 +72,27 @@ class _HoldDown:
         return base * 2.0 ** (self._strikes - 1)
 
 
+class LastSeen(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+    """What it takes, besides the machine, to offer the devices before the hardware answers."""
+
+    conditions: dict[str, Condition] = {}
+    absent: dict[str, Absence] = {}
+    rdma_cm: bool = False
+    nvidia_nodes: frozenset[str] = frozenset()
+    gpus_on_bus: bool = False
+
+    def snapshot(self, machine: Machine) -> Snapshot:
+        return Snapshot(
+            machine=machine,
+            remembered=True,
+            absent=self.absent,
+            rdma_cm=self.rdma_cm,
+            nvidia_nodes=self.nvidia_nodes,
+            gpus_on_bus=self.gpus_on_bus,
+            nvml=NvmlState.STALLED,
+        )
+
+
 class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
     """The health that is stored across restarts, because polling would find it late or never."""
 
@@ -84,6 +106,8 @@ class Saved(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel
     """The ID that each cordoned GPU's name first stood for."""
     annotated: dict[str, Annotation] = {}
     """The Node's cordons as last seen. These alone outlive a reboot."""
+    last_seen: LastSeen | None = None
+    """None for a described machine."""
 
 
 @dataclass(slots=True)
@@ -107,7 +131,7 @@ class Tracker:
         if not saved or saved.boot_id != boot_id:
             saved = Saved(version=1, boot_id=boot_id, gpus={})
         self.cordons = Cordons(annotated, saved.cordoned)
-        self._histories = dict(saved.gpus)
+        self._histories, self._last_seen = dict(saved.gpus), saved.last_seen
         self._inherited = {gpu for gpu, each in saved.vitals.items() if not _shows_fault(each)}
         """The GPUs that a stricter, older release took out. They stay out until NVML answers."""
         self._tracked: dict[str, _Tracked] = {}
@@ -132,6 +156,7 @@ class Tracker:
             vitals=vitals,
             cordoned=self.cordons.pinned,
             annotated=self.cordons.annotated,
+            last_seen=self._last_seen,
         )
 
     def clear(self, device_id: str) -> None:
@@ -144,6 +169,26 @@ class Tracker:
         self, snapshot: Snapshot, settings: Health, held: frozenset[str] | None, now: float
     ) -> Mapping[str, Condition]:
         """The devices with something wrong. `held` is what pods hold, or None if unknown."""
+        if snapshot.remembered:  # it has no readings to judge
+            cordoned = self.cordons.resolve(snapshot.machine, settings).items()
+            before = (
+                self._last_seen.conditions if self._last_seen and not snapshot.described else {}
+            )
+            return before | {each: _condition(why, before.get(each), now) for each, why in cordoned}
+        conditions = self._judge(snapshot, settings, held, now)
+        seen = LastSeen(
+            conditions=conditions,
+            absent=dict(snapshot.absent),
+            rdma_cm=snapshot.rdma_cm,
+            nvidia_nodes=snapshot.nvidia_nodes,
+            gpus_on_bus=snapshot.gpus_on_bus,
+        )
+        self._last_seen = None if snapshot.described else seen
+        return conditions
+
+    def _judge(
+        self, snapshot: Snapshot, settings: Health, held: frozenset[str] | None, now: float
+    ) -> dict[str, Condition]:
         # Time is summed, so that a clock set back does not stretch a hold-down.
         elapsed = 0 if self._then is None else max(0, now - self._then)
         self._then = now

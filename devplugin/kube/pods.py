@@ -51,16 +51,14 @@ class _Fetch:
 
 
 class Pods:
-    """A cache of this node's pods, kept while `run` runs."""
+    """A cache of this node's pods, kept while `watch` runs."""
 
     def __init__(self, api: Api, fetched_life_seconds: float = 60) -> None:
         """A pod that only a get has shown expires, since no watch may ever report its deletion."""
         self._api, self._fetched_life_seconds = api, fetched_life_seconds
         query = {"fieldSelector": f"spec.nodeName={api.node_name}"}
         what = f"the pods of node {api.node_name}"
-        self._watch = Watch(api, "/api/v1/pods", query, PodManifest, self, what=what)
-        self.tried = self._watch.tried
-        """Set once the first list has come, or has failed."""
+        self.watch = Watch(api, "/api/v1/pods", query, PodManifest, self, what=what)
         self._specs: dict[PodName, PodSpec] = {}
         self._expiries: dict[PodName, asyncio.TimerHandle] = {}
         self._fetches: set[_Fetch] = set()
@@ -73,15 +71,12 @@ class Pods:
     @property
     def watching(self) -> bool:
         """Whether a watch is open. While none is, `specs` may be out of date."""
-        return self._watch.live
+        return self.watch.live
 
     @property
     def current(self) -> bool:
         """Whether `specs` has been listed, and nothing has failed since."""
-        return self._watch.current
-
-    async def run(self) -> None:
-        await self._watch.run()
+        return self.watch.current
 
     async def fetch(self, names: Collection[PodName], seconds: float) -> bool:
         """Brings these pods' specs up to date. False if `seconds` ran out first. Never raises."""

@@ -84,6 +84,8 @@ class Snapshot:
     """With the absent devices, as they last were."""
     described: bool = False
     """It comes from a description, so its device nodes do not exist on this host."""
+    remembered: bool = False
+    """It is from before a restart, and stands in until the hardware has been read again."""
     rdma_cm: bool = False
     """Whether `/dev/infiniband/rdma_cm` exists."""
     nvidia_nodes: frozenset[str] = frozenset()

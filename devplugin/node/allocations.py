@@ -131,7 +131,7 @@ class Allocations:
         """The healthy IDs that nobody holds."""
         return advertised.healthy_ids - self.held_ids(advertised.resource)
 
-    def likely_free(self, advertised: AdvertisedResource) -> frozenset[str]:
+    def likely_free(self, advertised: AdvertisedResource | Pool) -> frozenset[str]:
         """The IDs that the kubelet is expected to offer next, for a plan to look ahead with.
 
         This believes a single list, since a wrong guess costs only a worse placement.
@@ -226,7 +226,9 @@ class Allocations:
         if evidence.listing is None:
             return since
         if not self._is_omitted(record, evidence.listing, evidence.specs):
-            return None
+            # A namesake seems to have its pod's place, but only the API server can confirm that.
+            spec = evidence.specs.get(record.pod) if record.pod else None
+            return math.inf if spec and record.uid not in (None, spec.uid) else None
         if not evidence.kubelet_settled or evidence.may_lack_pods:
             return math.inf
         return evidence.time if since is None else min(since, evidence.time)

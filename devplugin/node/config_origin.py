@@ -26,6 +26,9 @@ class Text(NamedTuple):
 class Origin(Protocol):
     """A place that a config is read from."""
 
+    needs_api: bool
+    """Whether `read` may be wrong until `run` has heard from the API server."""
+
     async def run(self) -> None:
         """Follows whatever `read` needs followed."""
 
@@ -38,6 +41,8 @@ class Origin(Protocol):
 
 class File:
     """One config file, which is read afresh each time."""
+
+    needs_api = False
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -69,6 +74,7 @@ class NamedConfigs:
         config_map: tuple[str, str] | None,
     ) -> None:
         self._folder, self._node, self._name = folder, node, DEFAULT
+        self.needs_api = api is not None
         self._map = kube.follow_config_map(api, *config_map) if api and config_map else None
         self._map_name = f"ConfigMap {'/'.join(config_map or ())}"
         self._mounted: dict[str, str] | None = None

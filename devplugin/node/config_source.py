@@ -64,9 +64,21 @@ class ConfigSource:
         self._asked = asyncio.Event()
         self._seen: Text | str = ""
 
+    async def resume(self) -> bool:
+        """Like `start`, without the API server: the last good config stands in for its word.
+
+        False if there is none. Either way, `start` must follow.
+        """
+        if not (self._origin and self._origin.needs_api):
+            await self.start()
+            return True
+        last_good = await self._parse_saved(self._last_good.load())
+        self.current = last_good or self.current
+        return last_good is not None
+
     async def start(self) -> None:
         """Loads the config. Raises InputError if it is bad and no earlier version was good."""
-        if self._origin is None:
+        if self._origin is None or self._seen:
             return
         saved = self._last_good.load()
         await self._origin.wait(saved.name if saved else None)

@@ -33,6 +33,8 @@ class IdleGate:
         while True:
             now = time.monotonic()
             quiet = quiet_seconds if now - started < _LONG_WAIT_SECONDS else _SHORT_QUIET_SECONDS
-            if not self._open and now - self._last_ended >= quiet:
+            quiet = min(quiet, quiet_seconds)
+            left = _SHORT_QUIET_SECONDS if self._open else self._last_ended + quiet - now
+            if left <= 0:
                 return
-            await asyncio.sleep(_SHORT_QUIET_SECONDS)
+            await asyncio.sleep(min(left, _SHORT_QUIET_SECONDS))

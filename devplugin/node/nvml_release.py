@@ -10,14 +10,16 @@ import contextlib
 import logging
 import time
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from devplugin.hardware import Monitor
 from devplugin.system.files import StateFile
 from devplugin.system.locks import is_held, shared
 from devplugin.system.worker import in_thread
+
+if TYPE_CHECKING:
+    from devplugin.hardware import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ class NvmlRelease:
     """Keeps the monitor released or running, as the latest request to any instance says."""
 
     def __init__(
-        self, monitor: Monitor, state_dir: Path, boot_id: str, tick_seconds: float
+        self, monitor: "Monitor", state_dir: Path, boot_id: str, tick_seconds: float
     ) -> None:
         self._monitor, self._boot_id, self._tick_seconds = monitor, boot_id, tick_seconds
         self._file = StateFile.of_json(state_dir / "release.json", _Request)

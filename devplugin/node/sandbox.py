@@ -123,12 +123,12 @@ class Sandbox:
         if self._process:
             await self._process.close()
 
-    async def load(self, loaded: LoadedConfig) -> None:
-        """Changes to this config. The last one's child answers until the new one is ready."""
+    async def load(self, loaded: LoadedConfig, wait: bool = True) -> None:
+        """Changes to this config. With `wait`, the last one's child answers until it is ready."""
         process = None
         if any(strategy.third_party for strategy in loaded.strategies.values()):
             process = _StageProcess(loaded.config, self._start_seconds)
-            await process.wait_for_start(self._load_seconds)
+            await process.wait_for_start(self._load_seconds if wait else 0)
         if self._process:  # a call may be under way
             asyncio.get_running_loop().call_later(self._seconds, self._process.kill)
         self._process = process

@@ -21,6 +21,7 @@ from devplugin.node.timeouts import NodeTimeouts
 from devplugin.placement import warm_up
 from devplugin.resources import Resources, build_resources
 from devplugin.strategy.registry import Strategies
+from devplugin.system.changes import Changes
 from devplugin.topology.nccl import NcclTree
 from devplugin.topology.overlay import overlay
 
@@ -67,6 +68,11 @@ class NodeState:
     discovered: bool = True
     """False until the hardware has first been seen. The machine is empty until then."""
 
+    @property
+    def confirmed(self) -> bool:
+        """Whether this process has seen the hardware for itself."""
+        return self.discovered and not self.snapshot.remembered
+
     def device_lists(self) -> DeviceLists:
         """What the kubelet is told. A resource's healthy IDs are the node's allocatable of it."""
         return device_lists(self.resources, self.kept)
@@ -96,12 +102,12 @@ class Node:
     ) -> None:
         self._store, self._state_store, self._timeouts = store, state_store, timeouts
         self._nccl_tree = nccl_tree
-        self._tracker = Tracker(state_store.faults(), state_store.boot_id)
+        self._tracker = Tracker(state_store.faults, state_store.boot_id)
         self._subscribers: list[Callable[[NodeState, NodeState], None]] = []
 
-        self._config, self._snapshot = config, Snapshot(machine=Machine.build())
+        self.config, self._snapshot = config, Snapshot(machine=Machine.build())
         self._config_error: str | None = None
-        self._discovered = False
+        self._discovered, self._observed = False, Changes()
         self._cdi_names: frozenset[str] | None = None
         self._healthy = build_resources(self._snapshot, config.config)
         self._fingerprints: Mapping[str, str] = {}
@@ -118,7 +124,7 @@ class Node:
         self._subscribers.append(changed)
 
     def configure(self, config: LoadedConfig) -> None:
-        self._config = config
+        self.config = config
         self._rebuild()
 
     def observe_config_error(self, error: str | None) -> None:
@@ -128,6 +134,12 @@ class Node:
     def observe(self, snapshot: Snapshot) -> None:
         self._snapshot, self._discovered = overlay(snapshot, self._nccl_tree), True
         self._rebuild()
+        self._observed.notify()
+
+    async def until_confirmed(self, seconds: float) -> None:
+        """Waits at most this long while the machine is only remembered."""
+        if self._snapshot.remembered:
+            await self._observed.until(lambda: not self._snapshot.remembered, seconds)
 
     def observe_cdi_names(self, names: frozenset[str] | None) -> None:
         self._cdi_names = names
@@ -173,11 +185,11 @@ class Node:
         snapshot, store = self._snapshot, self._store
         held = frozenset(store.allocations.by_device(snapshot.machine))
         self._health = self._tracker.assess(
-            snapshot, self._config.config.health, held if store.reconciled else None, time.time()
+            snapshot, self.config.config.health, held if store.reconciled else None, time.time()
         )
-        self._state_store.keep(
-            self._tracker.saved, None if snapshot.described else snapshot.machine
-        )
+        if not snapshot.remembered:
+            machine = None if snapshot.described else snapshot.machine
+            self._state_store.keep(self._tracker.saved, machine)
         self._publish()
 
     def _publish(self) -> None:
@@ -201,7 +213,7 @@ class Node:
             warnings += (_NO_POD_RESOURCES,)
 
         resources = before.resources
-        inputs = self._healthy, self._config, self._cdi_names, conditions, contested, warnings
+        inputs = self._healthy, self.config, self._cdi_names, conditions, contested, warnings
         built_from, self._built_from = self._built_from, inputs
         if inputs != built_from:
             is_plain = not conditions and not contested
@@ -217,12 +229,12 @@ class Node:
     def _state_with(self, resources: Resources, unverified: frozenset[str]) -> NodeState:
         return NodeState(
             snapshot=self._snapshot,
-            config=self._config.config,
-            strategies=self._config.strategies,
+            config=self.config.config,
+            strategies=self.config.strategies,
             resources=resources,
             healthy_resources=self._healthy,
             allocations=self._store.allocations,
-            kept=kept_ids(self._store.allocations, resources, self._config.config),
+            kept=kept_ids(self._store.allocations, resources, self.config.config),
             idle_cordons=self._tracker.cordons.warnings,
             config_error=self._config_error,
             unverified=unverified,
@@ -231,7 +243,7 @@ class Node:
         )
 
     def _build(self, conditions: Mapping[str, Condition], held: frozenset[str]) -> Resources:
-        config, names = self._config.config, self._cdi_names
+        config, names = self.config.config, self._cdi_names
         built = build_resources(
             self._snapshot, config, conditions, gpus_on_bus=self._snapshot.gpus_on_bus, held=held
         )
@@ -250,8 +262,8 @@ class Node:
 
     def _without_cdi_spec(self) -> dict[str, Condition]:
         """Such a GPU is only degraded: the runtime may have folders that we do not see."""
-        settings, resources = self._config.config.gpus.handover, self._healthy
-        is_checked = settings.uses_cdi and "no_cdi_spec" not in self._config.config.health.ignore
+        settings, resources = self.config.config.gpus.handover, self._healthy
+        is_checked = settings.uses_cdi and "no_cdi_spec" not in self.config.config.health.ignore
         if not is_checked or self._cdi_names is None:
             return {}
         entries = (
@@ -265,7 +277,7 @@ class Node:
         }
 
     def _without_mps_daemon(self) -> dict[str, Condition]:
-        config = self._config.config
+        config = self.config.config
         root, is_checked = config.gpus.handover.mps_root, "mps_down" not in config.health.ignore
         return {
             gpu.id: self._condition(gpu.id, False, "mps_down", _MPS_DOWN.format(name, root))

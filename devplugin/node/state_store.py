@@ -5,15 +5,16 @@ Two instances that overlap in an upgrade watch the same hardware, so only the ne
 
 import asyncio
 import contextlib
+from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
 from devplugin.health import Saved
-from devplugin.model import Machine, Vitals
+from devplugin.model import Machine, Snapshot, Vitals
 from devplugin.system.files import StateFile
 from devplugin.system.locks import newest_instance
 from devplugin.system.worker import Worker
-from devplugin.topology import parse, topo_json
+from devplugin.topology import topo_json
 
 T = TypeVar("T")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -32,7 +33,7 @@ class StateStore:
         self._faults = StateFile.of_json(state_dir / "faults.json", Saved)
         self._machine = StateFile(
             state_dir / "machine.json",
-            parse=lambda text: parse(text, "machine.json").machine,
+            parse=lambda text: topo_json.parse(text, "machine.json").machine,
             dump=lambda machine: topo_json.dump(machine, {}, [], _MANY_NICS),
         )
         self._writes: dict[Path, tuple[object, asyncio.Future[bool]]] = {}
@@ -49,16 +50,26 @@ class StateStore:
         with self._cleanup:
             await asyncio.wait([self._writer.call(lambda: None)], timeout=_LAST_WRITE_SECONDS)
 
+    @cached_property
     def faults(self) -> Saved | None:
+        """As the last instance left them."""
         return self._faults.load()
 
+    @cached_property
     def machine(self) -> Machine | None:
+        """Likewise."""
         return self._machine.load()
 
     def vitals(self) -> dict[str, Vitals]:
         """The last readings of the GPUs that had faults, unless the node has rebooted since."""
-        saved = self.faults()
+        saved = self.faults
         return saved.vitals if saved and saved.boot_id == self.boot_id else {}
+
+    def snapshot(self) -> Snapshot | None:
+        """The hardware as it was last seen, unless the node has rebooted since."""
+        saved = self.faults
+        seen = saved.last_seen if saved and saved.boot_id == self.boot_id else None
+        return seen.snapshot(self.machine) if seen and self.machine else None
 
     def keep(self, faults: Saved, machine: Machine | None) -> None:
         """Saves whichever has changed. Call it often, since that also retries a failed write."""

@@ -61,6 +61,11 @@ class AllocationStore:
             task.cancel()
         self._disk.__exit__()
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether an earlier instance has left records that were reconciled."""
+        return bool(self._reconciled_for)
+
     def subscribe(self, changed: Callable[[], None]) -> None:
         self._subscribers.append(changed)
 
@@ -119,12 +124,12 @@ class AllocationStore:
         return True
 
     async def start(self) -> None:
-        """Tries briefly to reconcile before anything is advertised. `keep_reconciled` goes on."""
+        """Tries briefly to reconcile. `keep_reconciled` goes on."""
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(2 * self._timeouts.first_list_seconds):
                 await self.list(self._timeouts.first_list_seconds)
-                if self._pods and not self.reconciled and not self._reconciled_for:
-                    await self._pods.tried.wait()
+                if self._pods and not self.reconciled and not self.is_resumed:
+                    await self._pods.watch.tried.wait()
                     await self.list(self._timeouts.first_list_seconds)
 
     async def keep_reconciled(self, idle_gate: IdleGate) -> None:

@@ -23,8 +23,8 @@ class NodeTimeouts:
     """In a call, for each of PodResources, the API server and a third-party strategy."""
     disk_seconds: float = 0.25
     """In a call, for the state folder."""
-    allocate_follows_seconds: float = SAME_CONTAINER_SECONDS
-    """For how long after GetPreferredAllocation an Allocate can be the same container's."""
+    next_call_seconds: float = SAME_CONTAINER_SECONDS
+    """For how long after one call the next can be the same container's, with no list to say so."""
     first_list_seconds: float = 0.3
     """At the start. A kubelet that has restarted fails pods if we register a second late."""
     slow_list_seconds: float = 20

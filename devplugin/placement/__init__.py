@@ -4,7 +4,7 @@ The kubelet asks for one resource at a time. Each answer is that resource's part
 whole pod. `decide` is the way in.
 """
 
-from devplugin.placement.decide import decide, third_party_strategies, warm_up
+from devplugin.placement.decide import decide, from_plan, third_party_strategies, warm_up
 from devplugin.placement.outcome import Assessor, Outcome
 from devplugin.placement.request import Cause, ContainerRequest, Decision, Fallback, NumaHint
 
@@ -17,6 +17,7 @@ __all__ = [
     "NumaHint",
     "Outcome",
     "decide",
+    "from_plan",
     "third_party_strategies",
     "warm_up",
 ]

@@ -1,6 +1,7 @@
 """Answers one of the kubelet's calls: counts its IDs, plans in units, and names the IDs again."""
 
 from collections import Counter
+from dataclasses import replace
 
 from devplugin.model import Request
 from devplugin.model.errors import unknown
@@ -40,6 +41,23 @@ def decide(
         steps=made.steps,
         fallbacks=(*fallbacks, *made.fallbacks),
     )
+
+
+def from_plan(earlier: Decision, request: ContainerRequest) -> Decision | None:
+    """Answers a container's later call from its earlier plan. None if it must be placed again.
+
+    The plan stands if the kubelet has followed it so far, and now allows the rest of it and offers
+    nothing that it did not foresee. A plan with a fallback is not passed on.
+    """
+    resource, before, holds = request.resource, earlier.request, request.container.holds
+    if earlier.fallbacks or any(step.skipped for step in earlier.steps):
+        return None
+    planned = frozenset(earlier.plan.get(resource, ()))
+    foreseen = before.free.get(resource, _NONE) | before.container.reusable.get(resource, _NONE)
+    is_followed = all(holds[r] == set(ids) for r, ids in earlier.plan.items() if r in holds)
+    is_allowed = len(planned) == request.size and request.must_include <= planned
+    is_best = planned <= request.available <= foreseen and request.numa_hint == before.numa_hint
+    return replace(earlier, request=request) if is_followed and is_allowed and is_best else None
 
 
 def third_party_strategies(

@@ -1,7 +1,6 @@
 """The settings of the kubelet's topology manager: from our flags, or else from its own config."""
 
 import asyncio
-import typing
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,12 +10,9 @@ from yaml import MappingNode
 from devplugin.config.reader import MAX_CHARACTERS, compose
 from devplugin.model import InputError, TopologyManager
 from devplugin.model.errors import unknown
+from devplugin.publish.options import CHOICES
 from devplugin.system.files import read_text
 from devplugin.system.worker import in_thread
-
-CHOICES = {
-    name: typing.get_args(hint) for name, hint in typing.get_type_hints(TopologyManager).items()
-}
 
 
 def read_topology_manager(path: Path) -> dict[str, str]:

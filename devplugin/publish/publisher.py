@@ -5,7 +5,6 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -15,6 +14,7 @@ from devplugin.kube import Api, ApiError
 from devplugin.kube.objects import Mirrored, NodeObject, Write
 from devplugin.model.errors import printable
 from devplugin.node.idle_gate import IdleGate
+from devplugin.publish.options import PublishTimeouts
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -25,26 +25,6 @@ _RESULTS: dict[int | None, str] = {
     HTTPStatus.CONFLICT: "conflict",
     HTTPStatus.FORBIDDEN: "forbidden",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class PublishTimeouts:
-    """The pace of publishing."""
-
-    tick_seconds: float = 0.5
-    """Between two looks at whether anything has changed."""
-    pause_seconds: float = 1
-    """After a write, by when the watch has long shown it. It doubles with each failure."""
-    quiet_seconds: float = 0.25
-    """Without a call of the kubelet's, before a look. One pod's calls come milliseconds apart."""
-    inventory_seconds: float = 10
-    """Between two inventories, as other plugins' devices come and go unannounced."""
-    retry_seconds: float = 2
-    """Before an inventory that has failed is asked for again."""
-    stale_seconds: float = 60
-    """For how long a NodeResourceTopology stands while inventories fail."""
-    sysfs_seconds: float = 10
-    """For a read of the NUMA nodes."""
 
 
 class Plan(NamedTuple):

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from prometheus_client import Counter
@@ -17,31 +16,12 @@ from devplugin.publish.annotation import ReportPart
 from devplugin.publish.condition import ConditionPart
 from devplugin.publish.kubelet_config import ManagerSource
 from devplugin.publish.labels import LabelsPart
-from devplugin.publish.publisher import Part, Publisher, PublishTimeouts
+from devplugin.publish.options import PublishOptions
+from devplugin.publish.publisher import Part, Publisher
 from devplugin.publish.topology import TopologyPart, ZoneSource
 from devplugin.system.locks import newest_instance
 
 _PODS_SECONDS = 5
-
-
-@dataclass(frozen=True, kw_only=True)
-class PublishOptions:
-    """What to publish, and where to find what that takes."""
-
-    report: bool = False
-    labels: bool = False
-    topology: bool = False
-    condition: bool = False
-    sysfs: Path = Path("/sys")
-    """Where the NUMA nodes are read, even for a described machine."""
-    kubelet_config: Path | None = None
-    policy: str | None = None
-    scope: str | None = None
-    timeouts: PublishTimeouts = field(default_factory=PublishTimeouts)
-
-    @property
-    def anything(self) -> bool:
-        return self.report or self.labels or self.topology or self.condition
 
 
 class Publishing:
@@ -101,6 +81,6 @@ class Publishing:
         deadline = time.monotonic() + _PODS_SECONDS
         while True:
             has_pods = self._pods.watching or time.monotonic() > deadline
-            if has_pods and self._node.state.discovered:
+            if has_pods and self._node.state.confirmed:
                 return
             await asyncio.sleep(self._timeouts.tick_seconds / 10)

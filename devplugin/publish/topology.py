@@ -16,7 +16,8 @@ from devplugin.node.idle_gate import IdleGate
 from devplugin.node.state import Node
 from devplugin.node.store import AllocationStore
 from devplugin.publish.kubelet_config import ManagerSource
-from devplugin.publish.publisher import Plan, PublishTimeouts, seen, seen_node
+from devplugin.publish.options import PublishTimeouts
+from devplugin.publish.publisher import Plan, seen, seen_node
 from devplugin.publish.zones import topology
 from devplugin.system.worker import in_thread
 

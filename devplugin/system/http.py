@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, NamedTuple
-
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
 from devplugin.model import InputError
 
@@ -34,33 +33,36 @@ Routes = Mapping[tuple[str, str], Callable[[bytes], Awaitable[Response]]]
 """By method and path. Each is given the request's body."""
 
 
-def monitoring(registry: CollectorRegistry, not_ready: Callable[[], str | None]) -> Routes:
-    """The routes for Prometheus and the probes. `not_ready` gives the reason, or None if ready."""
-
-    async def metrics(_: bytes) -> Response:
-        return Response(generate_latest(registry), kind=CONTENT_TYPE_PLAIN_0_0_4)
-
-    async def alive(_: bytes) -> Response:
-        return Response(b"ok\n")
-
-    async def ready(_: bytes) -> Response:
-        if reason := not_ready():
-            return Response(f"{reason}\n".encode(), HTTPStatus.SERVICE_UNAVAILABLE)
-        return Response(b"ok\n")
-
-    return {("GET", "/metrics"): metrics, ("GET", "/healthz"): alive, ("GET", "/readyz"): ready}
+@contextlib.asynccontextmanager
+async def bound(address: tuple[str, int]) -> AsyncIterator[Sequence[socket.socket]]:
+    """Yields sockets whose clients wait for `serving`. An empty host is every address."""
+    host, port = address
+    with contextlib.ExitStack() as cleanup:
+        try:
+            # On the host's network, two instances overlap during an upgrade.
+            binder = await asyncio.get_running_loop().create_server(
+                asyncio.Protocol, host or None, port, reuse_port=port != 0, start_serving=False
+            )
+            with contextlib.closing(binder):
+                sockets = [cleanup.enter_context(each.dup()) for each in binder.sockets]
+            for each in sockets:
+                each.listen()
+        except OSError as error:
+            raise InputError(f"--listen {host}:{port}: {error.strerror}") from None
+        log.info("Listening on %s:%d", *sockets[0].getsockname()[:2])
+        yield sockets
 
 
 @contextlib.asynccontextmanager
-async def listening(
-    address: tuple[str, int],
+async def serving(
+    sockets: Sequence[socket.socket],
     routes: Routes,
     max_body_bytes: int = 0,
     *,
     max_connections: int = 64,
     body_seconds: float = 5,
-) -> AsyncIterator[int]:
-    """Serves `routes` while the block runs, and yields the port. An empty host is every address.
+) -> AsyncIterator[None]:
+    """Serves `routes` while the block runs.
 
     Only uvicorn's connections are used. Its `Server` would take over the signals, wake ten times
     a second, and at its connection limit refuse the newcomer, which may be a liveness probe.
@@ -102,20 +104,13 @@ async def listening(
             for request in self.tasks:  # or clients that hang up could pile up their requests
                 request.cancel()
 
-    host, port = address
+    loop = asyncio.get_running_loop()
+    servers = [await loop.create_server(Connection, sock=each) for each in sockets]
     try:
-        # On the host's network, two instances overlap during an upgrade.
-        server = await asyncio.get_running_loop().create_server(
-            Connection, host or None, port, reuse_port=port != 0
-        )
-    except OSError as error:
-        raise InputError(f"--listen {host}:{port}: {error.strerror}") from None
-    host, port = server.sockets[0].getsockname()[:2]
-    log.info("Listening on %s:%d", host, port)
-    try:
-        yield port
+        yield
     finally:
-        server.close()
+        for server in servers:
+            server.close()
         for connection in connections:
             connection.transport.abort()
 

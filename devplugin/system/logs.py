@@ -8,13 +8,10 @@ import queue
 import threading
 from datetime import UTC, datetime
 
-from prometheus_client import Counter
-
 from devplugin.model.errors import printable
 
-DROPPED = Counter(
-    "devplugin_log_lines_dropped", "Log lines that stderr did not take in time.", registry=None
-)
+dropped_lines = 0
+"""How many lines stderr did not take in time."""
 _MAX_WAITING_LINES = 2000
 _FLUSH_SECONDS = 1
 _STDERR = 2
@@ -60,7 +57,7 @@ class _Handler(logging.Handler):
             self._dropped = 0
         except Exception:  # a full queue, or a record that cannot be formatted
             self._dropped += 1
-            DROPPED.inc()
+            _count_dropped()
 
     def flush(self) -> None:
         """Gives the waiting lines a moment to be written. `logging` calls it at exit."""
@@ -78,7 +75,12 @@ class _Handler(logging.Handler):
                 while rest:
                     rest = rest[os.write(_STDERR, rest) :]
             except OSError:
-                DROPPED.inc()
+                _count_dropped()
+
+
+def _count_dropped() -> None:
+    global dropped_lines
+    dropped_lines += 1
 
 
 def configure(style: str, level: str) -> None:

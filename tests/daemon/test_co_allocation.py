@@ -52,6 +52,7 @@ async def test_fetches_the_spec_when_the_watch_lags(order, caplog):
         n.api.requests.clear()
         assert n.quality(await n.admit(gpus=2, nics=2, order=order)).gpudirect_pairs == 2
         assert "get" in n.api.requests
+        await n.status()  # which reports the answers at once
         assert "no_pod_spec" not in caplog.text
 
 
@@ -80,10 +81,11 @@ async def test_retries_a_throttled_list_and_survives_one_that_stays_so(caplog):
     async with node() as n:
         n.kubelet.throttled_lists = 2
         await n.admit(gpus=1, nics=1)
+        await n.status()  # which reports the answers at once
         assert "no_pod_resources" not in caplog.text
         n.kubelet.throttled_lists = math.inf
         assert len(await n.admit(gpus=1)) == 1
-        assert "no_pod_resources: throttled" in caplog.text
+        await eventually(lambda: "no_pod_resources: throttled" in caplog.text)
 
 
 @in_loop
@@ -104,6 +106,7 @@ async def test_a_pod_that_takes_a_deleted_pods_name_is_planned_afresh(caplog):
         n.api.hold_watches()
         n.kubelet.delete(PodName("default", "db-0"))
         assert n.quality(await n.admit(2, 2, name="db-0", uid="new")).gpudirect_pairs == 2
+        await n.status()  # which reports the answers at once
         assert "no_pod_spec" not in caplog.text
 
 

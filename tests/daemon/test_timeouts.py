@@ -45,6 +45,7 @@ async def test_a_list_that_times_out_is_skipped_until_it_is_well(switch, cause, 
         setattr(n.kubelet, switch, math.inf)
         await n.admit(gpus=1)
         await n.admit(gpus=1)
+        await n.status()  # which reports the answers at once
         assert caplog.text.count(f"no_pod_resources: {cause}") == 1
         assert caplog.text.count("no_pod_resources: skipped") == 1
         setattr(n.kubelet, switch, 0)
@@ -60,6 +61,7 @@ async def test_an_api_server_that_times_out_is_skipped_until_it_is_well(caplog):
         n.api.delay_seconds = 30
         await n.admit(gpus=1)
         await n.admit(gpus=1)
+        await n.status()
         assert caplog.text.count("no_pod_spec: the API server timed out") == 1
         assert caplog.text.count("no_pod_spec: the API server is skipped") == 1
         n.api.delay_seconds = 0

@@ -245,7 +245,7 @@ async def test_a_release_of_nvml_outlives_a_restart_until_it_is_resumed(host):
             assert (await nvml(n), sick(n, GPU)) == ("released", [])
             await n.command("nvml", "resume")
         async with started(n, host):
-            assert sick(n, GPU) == ["GPU4"]
+            await until_sick(n, GPU, ["GPU4"])
 
 
 @in_loop

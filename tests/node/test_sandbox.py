@@ -42,7 +42,7 @@ async def test_stages_from_an_installed_package_are_named_in_the_config_and_used
     async with node(config={"strategy": "mine", "strategies": {"mine": mine}}) as n:
         assert await n.admit(gpus=2, nics=1) == {"GPU4", "GPU5", "mlx5_5"}
         assert len(await n.admit(gpus=5)) == 5
-        assert "no_fit: mine: no NUMA node has enough free devices" in caplog.text
+        await eventually(lambda: "no_fit: mine: no NUMA node has enough" in caplog.text)
 
 
 @in_loop
@@ -88,7 +88,7 @@ async def test_topology_answers_for_a_stage_that_misbehaves(
     bad = {"binder": {"name": "unruly", "options": {"how": how}}}
     async with node(config={"strategies": {"bad": bad}}) as n:
         assert n.quality(await n.admit(gpus=2, nics=2, strategy="bad")).gpudirect_pairs == 2
-        assert logged in caplog.text
+        await eventually(lambda: logged in caplog.text)
 
 
 @in_loop

@@ -21,7 +21,7 @@ SEEN = Snapshot(machine=by_name(MACHINES["gb200"]()), described=True)
 def node_with(config="version: 1", held=None, reconciled=True, reconcilable=True):
     allocations = Allocations().after_grant(held) if held else Allocations()
     store = Mock(allocations=allocations, reconciled=reconciled, reconcilable=reconcilable)
-    store.verify.return_value, disk = frozenset(), Mock(boot_id="", faults=lambda: None)
+    store.verify.return_value, disk = frozenset(), Mock(boot_id="", faults=None)
     return (
         Node(LoadedConfig.parse(config, ""), store, disk, NodeTimeouts(), None),
         store,

@@ -104,6 +104,7 @@ class ApiModel:
         self.truth, self.specs, self.away = truth, {}, away
         self.tried = asyncio.Event()
         self.tried.set()
+        self.watch = self
         self.catch_up()
 
     @property
@@ -129,7 +130,7 @@ class Instance:
     def __init__(self, walk):
         self.api = ApiModel(walk.specs, walk.api_away) if walk.has_api else None
         self.store = AllocationStore(walk.state_dir, walk.kubelet, self.api, TIMEOUTS)
-        no_faults = Mock(boot_id="", faults=lambda: None)
+        no_faults = Mock(boot_id="", faults=None)
         self.node = Node(walk.config, self.store, no_faults, TIMEOUTS, None)
         identifier = Identifier(self.store, self.api, TIMEOUTS)
         self.allocator = Allocator(self.node, self.store, identifier, Sandbox(1), Mock(), TIMEOUTS)

@@ -4,14 +4,14 @@ from dataclasses import replace
 from http import HTTPStatus
 from unittest.mock import AsyncMock, Mock
 
-from devplugin.daemon import main
+from devplugin.daemon import reports
 from devplugin.daemon.metrics import Metrics
 from devplugin.kube.objects import NODES
 from devplugin.model import Machine, Nic, PodName, Snapshot
 from devplugin.node.idle_gate import IdleGate
 from devplugin.publish import report
+from devplugin.publish.options import PublishOptions
 from devplugin.publish.publisher import Plan, Publisher
-from devplugin.publish.publishing import PublishOptions
 from devplugin.publish.report.format import MAX_DEVICES
 from tests.support.plugin import GPU, NIC, eventually, in_loop, running
 from tests.support.publishing import (
@@ -80,7 +80,7 @@ async def test_half_a_pod_is_never_published_however_slow_its_admission():
 @in_loop
 async def test_a_refusal_is_one_warning_and_a_deleted_report_comes_back(caplog, monkeypatch):
     counts = Metrics()
-    monkeypatch.setattr(main, "Metrics", lambda: counts)
+    monkeypatch.setattr(reports, "Metrics", lambda: counts)
 
     def counted(result):
         labels = {"kind": "report", "result": result}

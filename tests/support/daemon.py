@@ -13,7 +13,8 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from devplugin.cli import main
-from devplugin.daemon.main import ServeOptions, serve
+from devplugin.daemon.core import ServeOptions
+from devplugin.daemon.main import serve
 from devplugin.kube.objects import NODES
 from devplugin.model import ContainerSpec, Machine, PodName, Snapshot
 from devplugin.model.quality import Quality

@@ -138,7 +138,7 @@ async def served(backend=None, api=None):
 async def watching(server, wait=True, **options):
     api = connect(server.kubeconfig, server.node_name)
     pods = Pods(api, **options)
-    async with running(pods.run()):
+    async with running(pods.watch.run()):
         await eventually(lambda: pods.watching or not wait)
         yield pods
     await api.close()

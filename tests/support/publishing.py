@@ -8,8 +8,7 @@ import pytest
 
 from devplugin.kube.objects import NODES
 from devplugin.node.idle_gate import IdleGate
-from devplugin.publish.publisher import PublishTimeouts
-from devplugin.publish.publishing import PublishOptions
+from devplugin.publish.options import PublishOptions, PublishTimeouts
 from tests.support.daemon import bench
 from tests.support.plugin import eventually
 

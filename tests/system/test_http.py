@@ -8,7 +8,8 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from devplugin.model import InputError
-from devplugin.system.http import Response, listening, monitoring
+from devplugin.system import http, monitoring
+from devplugin.system.http import Response
 from tests.support.plugin import in_loop
 
 LOCAL = "127.0.0.1", 0
@@ -22,7 +23,13 @@ async def echo(body):
     return Response(body)
 
 
-ROUTES = {**monitoring(CollectorRegistry(), lambda: "starting"), ("POST", "/echo"): echo}
+@contextlib.asynccontextmanager
+async def listening(address, *arguments, **settings):
+    async with http.bound(address) as sockets, http.serving(sockets, *arguments, **settings):
+        yield sockets[0].getsockname()[1]
+
+
+ROUTES = {**monitoring.routes(CollectorRegistry(), lambda: "starting"), ("POST", "/echo"): echo}
 
 
 @contextlib.asynccontextmanager
@@ -147,7 +154,7 @@ async def test_many_scrapes_or_probes_leave_the_loop_to_other_work(path):
     registry.register(costly := Costly())
     pipelined = b"GET %s HTTP/1.1\r\nHost: x\r\n\r\n" % path * 5
     async with (
-        listening(LOCAL, monitoring(registry, lambda: costly.collect() or None)) as port,
+        listening(LOCAL, monitoring.routes(registry, lambda: costly.collect() or None)) as port,
         sent(port, pipelined),
         sent(port, pipelined),
     ):

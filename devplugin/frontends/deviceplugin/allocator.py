@@ -3,14 +3,13 @@
 An error from either fails the pod for good, and a stall blocks every admission on the node.
 """
 
-import asyncio
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from devplugin.edits import ContainerEdits, describe_grant, edits_for
-from devplugin.frontends import Observer
+from devplugin.frontends import Allocated, Answers, Decided, Denied
 from devplugin.frontends.deviceplugin.identify import Identified, Identifier
+from devplugin.frontends.deviceplugin.sequence import Admission
 from devplugin.frontends.deviceplugin.service import Refused
 from devplugin.model import Container
 from devplugin.model.ids import is_share_id
@@ -21,20 +20,9 @@ from devplugin.node.sandbox import Sandbox
 from devplugin.node.state import Node, NodeState
 from devplugin.node.store import AllocationStore
 from devplugin.node.timeouts import NodeTimeouts
-from devplugin.placement import ContainerRequest, Decision, NumaHint
+from devplugin.placement import ContainerRequest, NumaHint, from_plan
 from devplugin.placement.companions import companions
 from devplugin.resources import AdvertisedDevice, AdvertisedId
-
-
-class _Asked(NamedTuple):
-    """The last GetPreferredAllocation. It spares Allocate a List, which can confuse the kubelet."""
-
-    resource: str
-    size: int
-    available: frozenset[str]
-    container: Container
-    decision: Decision | None
-    time: float
 
 
 class Allocator:
@@ -46,12 +34,13 @@ class Allocator:
         store: AllocationStore,
         identifier: Identifier,
         sandbox: Sandbox,
-        observer: Observer,
+        answers: Answers,
         timeouts: NodeTimeouts,
     ) -> None:
         self._node, self._store, self._identifier = node, store, identifier
-        self._sandbox, self._observer, self._timeouts = sandbox, observer, timeouts
-        self._asked: _Asked | None = None
+        self._sandbox, self._answers, self._timeouts = sandbox, answers, timeouts
+        self._admission: Admission | None = None
+        self._answered_at, self._start_seconds = 0.0, timeouts.source_seconds
         # The kubelet may allocate an ID just as we withdraw it, and that pod must not fail.
         self._ever_advertised: dict[str, dict[str, AdvertisedId]] = {}
         node.subscribe(self._remember_ids)
@@ -61,10 +50,12 @@ class Allocator:
     ) -> Sequence[str]:
         """GetPreferredAllocation: identify the container, read the node's state, place, answer."""
         started, required = time.monotonic(), frozenset(must_include)
+        earlier = await self._begin_call()
         offered = self._checked_choice(resource, available, required, size)
-        found = await self._identifier.identify(resource, size, self._node.state.resources, started)
+        admission = await self._identify(earlier, resource, size, started)
+        found = admission.found
         if pool := self._node.state.resources.pools.get(resource):  # any share is as good
-            self._asked = _Asked(resource, size, offered, found.container, None, time.monotonic())
+            self._end_call(admission.after_preferred(resource, size, offered, None))
             rest = sorted(offered - required, key=lambda each: (each not in pool.entries, each))
             return [*required, *rest][:size]
         numa_hint = self._learn_from_available(resource, offered, required, found)
@@ -80,32 +71,32 @@ class Allocator:
             numa_hint=numa_hint,
             fallbacks=found.fallbacks,
         )
-        seconds = self._timeouts.source_seconds_left(started)
-        decision = await self._sandbox.decide(request, state.resources, state.strategies, seconds)
+        if not (decision := admission.plan and from_plan(admission.plan, request)):
+            seconds = self._timeouts.source_seconds_left(started)
+            decision = await self._sandbox.decide(
+                request, state.resources, state.strategies, seconds
+            )
 
-        now = time.monotonic()
-        self._asked = _Asked(resource, size, request.available, found.container, decision, now)
-        asyncio.get_running_loop().call_soon(
-            self._observer.decided, decision, now - started, found.list_seconds
-        )
+        self._end_call(admission.after_preferred(resource, size, request.available, decision))
+        self._answers.add(Decided(decision, time.monotonic() - started, found.list_seconds))
         return decision.answer
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
         """Allocate: record the grant, and tell the runtime what the container receives."""
-        started, granted, loop = time.monotonic(), frozenset(ids), asyncio.get_running_loop()
+        started, granted = time.monotonic(), frozenset(ids)
+        earlier = await self._begin_call()
         self._check_known(resource, granted)
         if not ids or len(granted) < len(ids):
             raise Refused("Allocate needs at least one ID, and none twice")
 
-        if asked := self._asked_before(resource, granted):
-            container, decision = asked.container, asked.decision
+        if earlier and earlier.is_granted_by(resource, granted):
+            admission = earlier
         else:
-            resources = self._node.state.resources
-            found = await self._identifier.identify(resource, len(ids), resources, started)
-            container, decision = found.container, None
+            admission = await self._identify(earlier, resource, len(ids), started)
+        container, decision = admission.found.container, admission.decision_on(resource)
         state, devices = self._node.state, self._devices(resource, granted)
         if why := _refusal(state, container, resource, granted, devices):
-            loop.call_soon(self._observer.refused, container, why)
+            self._answers.add(Denied(container, why))
             raise Refused(why)
 
         holds = self._identifier.record(resource, granted)
@@ -118,13 +109,33 @@ class Allocator:
         await self._store.grant(
             Allocation(resource, granted, container.pod, uid, extra_nics, ours=True, mps=grant.mps)
         )
-        loop.call_soon(
-            self._observer.allocated, container, holds, decision, time.monotonic() - started
-        )
+        state, seconds = self._node.state, time.monotonic() - started
+        self._end_call(admission.after_allocate(holds, state))
+        self._answers.add(Allocated(container, holds, decision, state, seconds))
         return edits
 
     async def take_over(self) -> None:
         await self._store.take_over()
+
+    async def _begin_call(self) -> Admission | None:
+        """Returns the admission that the last call left, if that call succeeded and was recent."""
+        earlier, self._admission = self._admission, None
+        # After a restart, the first call gives the hardware and the API server a moment.
+        seconds, self._start_seconds = self._start_seconds, 0
+        await self._node.until_confirmed(seconds)
+        is_recent = time.monotonic() - self._answered_at <= self._timeouts.next_call_seconds
+        return earlier if is_recent else None
+
+    def _end_call(self, admission: Admission) -> None:
+        self._admission, self._answered_at = admission, time.monotonic()
+
+    async def _identify(
+        self, earlier: Admission | None, resource: str, size: int, started: float
+    ) -> Admission:
+        if earlier and earlier.goes_on_with(resource, size, self._store.specs):
+            return earlier
+        resources = self._node.state.resources
+        return Admission(await self._identifier.identify(resource, size, resources, started))
 
     def _remember_ids(self, before: NodeState, now: NodeState) -> None:
         if now.resources is not before.resources or now.kept != before.kept:
@@ -193,15 +204,6 @@ class Allocator:
         """The entries behind these IDs, except a pool's, which stand for no device."""
         entries = map(self._ever_advertised[resource].__getitem__, ids)
         return [entry for entry in entries if isinstance(entry, AdvertisedDevice)]
-
-    def _asked_before(self, resource: str, ids: frozenset[str]) -> _Asked | None:
-        """The GetPreferredAllocation that this Allocate follows, unless the kubelet skipped it."""
-        asked, self._asked = self._asked, None
-        if asked is None:
-            return None
-        is_recent = time.monotonic() - asked.time <= self._timeouts.allocate_follows_seconds
-        is_same = (asked.resource, asked.size) == (resource, len(ids)) and ids <= asked.available
-        return asked if is_recent and is_same else None
 
 
 def _unfit(state: NodeState, resource: str, devices: Sequence[AdvertisedDevice]) -> dict[str, str]:

@@ -69,7 +69,7 @@ class Identifier:
     async def _identify(self, resource: str, size: int, started: float) -> Identified:
         fallbacks, listing, specs = [], None, self._store.specs
         try:
-            listing = await self._list_unless_skipped()
+            listing = await self._list_unless_skipped(started)
         except Unavailable as error:
             fallbacks.append(Fallback(Cause.NO_POD_RESOURCES, error.cause))
         list_seconds = time.monotonic() - started
@@ -82,11 +82,11 @@ class Identifier:
             fallbacks.append(Fallback(Cause.NO_POD_SPEC, why_no_spec))
         return Identified(container, tuple(fallbacks), listing, list_seconds)
 
-    async def _list_unless_skipped(self) -> Listing:
+    async def _list_unless_skipped(self, started: float) -> Listing:
         if self._list_breaker.tripped:
             raise Unavailable("skipped since it timed out")
         try:
-            return await self._store.list(self._timeouts.source_seconds)
+            return await self._store.list(self._timeouts.source_seconds_left(started))
         except Unavailable as error:
             if error.cause != "unreachable":  # which costs no time to find out
                 self._list_breaker.trip(self._store.reconcile)

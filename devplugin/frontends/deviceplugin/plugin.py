@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from devplugin.frontends import Observer
+from devplugin.frontends import Answers
 from devplugin.frontends.deviceplugin.allocator import Allocator
 from devplugin.frontends.deviceplugin.endpoint import Endpoint
 from devplugin.frontends.deviceplugin.folder import Folder
@@ -35,12 +35,12 @@ class DevicePlugin:
         store: AllocationStore,
         pods: Pods | None,
         sandbox: Sandbox,
-        observer: Observer,
+        answers: Answers,
         idle_gate: IdleGate,
         timeouts: NodeTimeouts,
     ) -> None:
         self._node, self._identifier = node, Identifier(store, pods, timeouts)
-        allocator = Allocator(node, store, self._identifier, sandbox, observer, timeouts)
+        allocator = Allocator(node, store, self._identifier, sandbox, answers, timeouts)
         self.endpoints = Endpoints(kubelet_dir, allocator, idle_gate)
         node.subscribe(self._advertise)
 
@@ -79,6 +79,10 @@ class Endpoints:
     def streaming(self) -> Mapping[str, bool]:
         """For each advertised resource, whether the kubelet is watching its devices."""
         return {name: endpoint.service.streaming for name, endpoint in self._endpoints.items()}
+
+    async def until_streaming(self, seconds: float) -> None:
+        """Waits at most this long for the kubelet to watch every advertised resource."""
+        await self._changes.until(lambda: all(self.streaming.values()), seconds)
 
     def advertise(self, lists: DeviceLists) -> None:
         """Offers exactly these resources and devices. Call it at any time, on the loop's thread."""

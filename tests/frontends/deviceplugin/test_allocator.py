@@ -5,6 +5,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from devplugin.frontends import Denied
 from devplugin.frontends.deviceplugin.allocator import Allocator
 from devplugin.frontends.deviceplugin.identify import Identified
 from devplugin.frontends.deviceplugin.service import Refused
@@ -16,7 +17,7 @@ from devplugin.node.store import AllocationStore
 from devplugin.node.timeouts import NodeTimeouts
 from devplugin.topology.builtin import MACHINES
 from tests.support.machines import by_name
-from tests.support.plugin import GPU, NIC, eventually, in_loop, pod
+from tests.support.plugin import GPU, NIC, in_loop, pod
 
 ALL, FAR = ["GPU0", "GPU1", "GPU2", "GPU3"], ["GPU2", "GPU3"]
 KNOWN = {"pod_spec": pod("p")}
@@ -25,12 +26,13 @@ MEMORY = "gpus: {{memory: {{devices: '*', unitMiB: {}}}}}"
 
 @contextlib.asynccontextmanager
 async def allocating(folder, follows_seconds=60, **container):
-    timeouts, observer = NodeTimeouts(allocate_follows_seconds=follows_seconds), Mock()
+    timeouts, observer = NodeTimeouts(next_call_seconds=follows_seconds), Mock(answers=[])
+    observer.add = observer.answers.append
     found = Identified(Container(wants={GPU: 2}, **container), ())
     observer.identify = AsyncMock(return_value=found)
     identifier = Mock(identify=observer.identify, record=lambda r, ids: {r: ids})
     async with AllocationStore(folder, Mock(), None, timeouts) as store:
-        config, no_faults = LoadedConfig.parse("version: 1", ""), Mock(faults=lambda: None)
+        config, no_faults = LoadedConfig.parse("version: 1", ""), Mock(faults=None)
         node = Node(config, store, no_faults, timeouts, None)
         allocator = Allocator(node, store, identifier, Sandbox(1), observer, timeouts)
         node.observe(Snapshot(machine=by_name(MACHINES["gb200"]()), described=True))
@@ -55,8 +57,7 @@ async def test_the_available_ids_reveal_the_hint_and_what_others_hold(
     """The kubelet never names its topology hint. It shows in the IDs that a call has."""
     async with allocating(tmp_path, **container) as (allocator, node, observer):
         await allocator.prefer(GPU, available, required, 2)
-        await eventually(lambda: observer.decided.called)
-        assert observer.decided.call_args.args[0].request.numa_hint == hint
+        assert observer.answers[-1].decision.request.numa_hint == hint
         assert node.state.allocations.held_ids(GPU) == held
 
 
@@ -77,16 +78,14 @@ async def test_an_allocate_belongs_to_the_last_decision_only_if_it_could_be_its_
     async with allocating(tmp_path) as (allocator, _, observer):
         await allocator.prefer(GPU, ALL[1:], [], 2)
         await allocator.allocate(resource, ids)
-        await eventually(lambda: observer.allocated.called)
-        assert (observer.allocated.call_args.args[2] is not None) == follows
+        assert (observer.answers[-1].decision is not None) == follows
 
 
 @in_loop
 async def test_an_allocate_long_after_a_decision_is_another_containers(tmp_path):
     async with allocating(tmp_path, follows_seconds=0) as (allocator, _, observer):
         await allocator.allocate(GPU, await allocator.prefer(GPU, ALL, [], 2))
-        await eventually(lambda: observer.allocated.called)
-        assert observer.allocated.call_args.args[2] is None
+        assert observer.answers[-1].decision is None
 
 
 @pytest.mark.parametrize("after", ["version: 1", MEMORY.format(8192)])
@@ -107,8 +106,7 @@ async def test_a_pools_share_is_refused_once_it_would_bring_no_nic(tmp_path):
         node.configure(LoadedConfig.parse("version: 1", ""))
         with pytest.raises(Refused, match="no longer has the ID 0"):
             await allocator.allocate(NIC, ["0"])
-        await eventually(lambda: observer.refused.called)
-        assert not observer.decided.called
+        assert [type(answer) for answer in observer.answers] == [Denied]
 
 
 @in_loop
