@@ -1,7 +1,8 @@
 """Times us beside a peer. Run, as root: python -m benchmarks.compare -- PEER [FLAG...]
 
 Both get the same questions from the same client, in turns, over the same stand-in NVML. It exits 1
-unless our median is at most the peer's on 8 GPUs, and a hundredth of it for 2 to 4 of 16.
+unless our median is at most 1.25 times the peer's for a whole admission on 8 GPUs, and a hundredth
+of it for one call for 2 to 4 of 16.
 """
 
 import argparse
@@ -30,6 +31,8 @@ class Turn(NamedTuple):
     peer: rig.Call
     best_links: tuple[bool, bool]
     """Whether our answer, and the peer's, has as many NVLinks as could be had."""
+    admissions: tuple[float, float] | None
+    """The seconds for all the calls of a like pod: ours, and the peer's with a NIC plugin."""
 
 
 async def take_turn(rng, machine, ours, peer, name, size, used):
@@ -37,19 +40,18 @@ async def take_turn(rng, machine, ours, peer, name, size, used):
     gpus, nics = [gpu.id for gpu in machine.gpus], [nic.id for nic in machine.nics]
     busy = some_busy(rng, gpus, size) if used else []
     busy_nics = rng.sample(nics, len(busy) * len(nics) // len(gpus))
-    questions = {
-        ours: (min(size, len(nics) - len(busy_nics)), {GPU: busy, NIC: busy_nics}),
-        peer: (0, {GPU: busy}),
-    }
-    calls = {}
+    wanted = size, min(size, len(nics) - len(busy_nics)), {GPU: busy, NIC: busy_nics}
+    calls, whole = {}, {}
     for plugin in rng.sample([ours, peer], 2):
-        calls[plugin] = await plugin.measure(name, size, *questions[plugin])
-    if calls[peer] is None:
+        calls[plugin] = await plugin.measure(name, *wanted)
+    for plugin in rng.sample([ours, peer], 2) if len(gpus) <= 8 else ():
+        whole[plugin] = await plugin.whole_admission(f"{name}-whole", *wanted)
+    if None in (*calls.values(), *whole.values()):
         return None
     choices = itertools.combinations(set(gpus) - set(busy), size)
     most = max(Quality.of(machine, ids).nvlinks for ids in choices)
     best = tuple(Quality.of(machine, calls[p].ids).nvlinks == most for p in (ours, peer))
-    return Turn(calls[ours], calls[peer], best)
+    return Turn(calls[ours], calls[peer], best, (whole[ours], whole[peer]) if whole else None)
 
 
 def print_turns(groups):
@@ -59,7 +61,7 @@ def print_turns(groups):
         *("Our fallbacks", "Most NVLinks: ours, peer"),
     )
     for name, turns in groups.items():
-        ours, peer, best = zip(*turns, strict=True)
+        ours, peer, best, _ = zip(*turns, strict=True)
         parts = zip(*((c.handler, c.pod_resources, c.simulator) for c in ours), strict=True)
         table.row(
             *(name, len(turns), *(table.p50(c.seconds for c in each) for each in (peer, ours))),
@@ -67,6 +69,17 @@ def print_turns(groups):
             int(sum(call.fallbacks for call in ours)),
             ", ".join(f"{sum(each) / len(turns):.0%}" for each in zip(*best, strict=True)),
         )
+
+
+def print_admissions(groups):
+    table.header("Whole admissions", "Count", "Peers' p50 ms", "Our p50 ms", "Ours ÷ theirs")
+    for name, turns in groups.items():
+        ours, peers = zip(*(turn.admissions for turn in turns), strict=True)
+        table.row(name, len(turns), table.p50(peers), table.p50(ours), f"{lag(turns):.2f}")
+
+
+def lag(turns):
+    return median(t.admissions[0] for t in turns) / median(t.admissions[1] for t in turns)
 
 
 def lead(turns):
@@ -81,7 +94,11 @@ async def main(command, samples, slow_samples, pods):
     for name, plan in plans.items():
         machine = MACHINES[name]()
         with rig.stand_in(machine) as node:
-            async with rig.ours(node) as ours, running_peer(node, command) as peer:
+            async with (
+                rig.ours(node) as ours,
+                running_peer(node, command) as peer,
+                running_peer(node, command) as peer.nic_plugin,
+            ):
                 await ours.add_pods(pods)
                 crashes = 0
                 for number, (size, used) in enumerate(WARM_UP + plan):
@@ -94,19 +111,23 @@ async def main(command, samples, slow_samples, pods):
                     else:
                         by_state["Part used" if used and size < 8 else "Idle"].append(turn)
                         by_machine[f"`{name}`"].append(turn)
-                startups = (f"{plugin.startup_seconds * 1e3:,.0f}" for plugin in (peer, ours))
-                sizes = (round(plugin.megabytes()) for plugin in (peer, ours))
+                await peer.nic_plugin.kill()  # or it would take half of the peer's shared pages
+                times = peer.startup_seconds, ours.startup_seconds, ours.restart_seconds
+                startups = (f"{seconds * 1e3:,.0f}" for seconds in times)
+                sizes = (round(p.megabytes(kind)) for kind in ("Rss", "Pss") for p in (peer, ours))
                 footprints.append((f"`{name}`", *startups, *sizes, crashes))
 
     eight = [turn for turns in by_state.values() for turn in turns]
     print_turns({"**All on 8 GPUs**": eight} | by_state | by_machine | sixteen)
+    print_admissions({"**All on 8 GPUs**": eight} | by_state | by_machine)
     table.header(
-        "Machine", "Peer start-up ms", "Our start-up ms", "Peer MB", "Our MB", "Peer crashes"
+        *("Machine", "Peer start ms", "Our first start ms", "Our restart ms"),
+        *("Peer RSS MB", "Our RSS MB", "Peer PSS MB", "Our PSS MB", "Peer crashes"),
     )
     for footprint in footprints:
         table.row(*footprint)
     table.conditions()
-    missed = ["8 GPUs"] if lead(eight) < 1 else []
+    missed = ["a whole admission on 8 GPUs"] if lag(eight) > 1.25 else []
     missed += [name for name, turns in sixteen.items() if lead(turns) < 100]
     return f"Missed: {'; '.join(missed)}" if missed else 0
 

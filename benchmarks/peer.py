@@ -22,6 +22,8 @@ class Peer(Rig):
     def __init__(self, root, command, library):
         super().__init__(root)
         self.log = root / "log"
+        self._nics, self.nic_plugin = [], None
+        """A second copy, which is asked only to Allocate, as a NIC plugin with no preference is."""
         self._command, self._library, self._process = command, library, None
 
     async def launch(self):
@@ -40,14 +42,29 @@ class Peer(Rig):
         self.startup_seconds = self.startup_seconds or time.perf_counter() - started
 
     async def measure(self, name, gpus, nics, busy):
-        """None if the call ends the peer's process. It is then started and warmed up again."""
+        return await self._unless_it_crashes(super().measure(name, gpus, 0, {GPU: busy[GPU]}))
+
+    async def whole_admission(self, name, gpus, nics, busy):
+        self._nics = self.nic_plugin.free(GPU)[:nics]
+        admitting = super().whole_admission(name, gpus, 0, {GPU: busy[GPU]})
+        return await self._unless_it_crashes(admitting)
+
+    def _clients(self):
+        return self.registry.clients[GPU], self.nic_plugin.registry.clients[GPU]
+
+    async def _admit_in_one_go(self, spec):
+        await self.admit(spec)
+        await self.nic_plugin.registry.clients[GPU].allocate(self._nics)
+
+    async def _unless_it_crashes(self, measuring):
+        """None if a call ends the peer's process. It is then started and warmed up again."""
         try:
-            return await super().measure(name, gpus, nics, busy)
+            return await measuring
         except PluginFault:
             await asyncio.wait_for(self._process.wait(), 5)
         await self.restart()
         await self.launch()
-        await super().measure(name, 1, 0, {GPU: []})
+        await super().measure("warm-up", 1, 0, {GPU: []})
         return None
 
     async def kill(self):

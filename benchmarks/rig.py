@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import random
 import re
 import sys
@@ -10,6 +11,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.client import PAUSE_SECONDS, timed
 from devplugin.tools.simulator import ApiServer, Kubelet, PluginFault
@@ -40,8 +42,8 @@ class Call:
 class Rig(Kubelet):
     def __init__(self, root, api=None):
         super().__init__(root, random.Random(1), api)
-        self.pid = self.startup_seconds = self.metrics_port = None
-        self._dictated, self._calls, self._list_seconds = {}, [], 0
+        self.pid = self.startup_seconds = self.restart_seconds = self.metrics_port = None
+        self._dictated, self._calls, self._list_seconds = {}, None, 0
 
     async def add_pods(self, count):
         """Pods without devices, as most on a node are."""
@@ -51,37 +53,66 @@ class Rig(Kubelet):
 
     async def measure(self, name, gpus, nics, busy):
         """A pod's call for GPUs, while another pod holds `busy`: IDs by resource."""
-        self._dictated = {resource: ids for resource, ids in busy.items() if ids}
-        holder = container(gpus=len(busy[GPU]), nics=len(busy.get(NIC, ())))
-        pods = pod(f"{name}-holder", holder), pod(name, container(gpus=gpus, nics=nics))
-        await self.admit(pods[0])
-        before = await self._scrape()
-        self._calls.clear()
-        try:
-            await self.admit(pods[1], order=[GPU])
-        finally:
-            for each in pods:
-                self.delete(each.name)
-        ids, seconds, simulator, after = self._calls[0]
+        async with self._while_held(name, busy):
+            before = await self._scrape()
+            self._calls = []
+            try:
+                await self.admit(pod(name, container(gpus=gpus, nics=nics)), order=[GPU])
+            finally:
+                calls, self._calls = self._calls, None
+        ids, seconds, simulator, after = calls[0]
         return Call(ids, seconds, simulator=simulator, **after - before)
 
-    def megabytes(self):
-        """Resident memory with children. Pages that they share are counted in each."""
-        statuses = {}
+    async def whole_admission(self, name, gpus, nics, busy):
+        """The seconds that all of such a pod's calls take, made one straight after another."""
+        async with self._while_held(name, busy):
+            with contextlib.ExitStack() as undo:
+                took = []
+                for client in self._clients():
+                    timing = functools.partial(_timing, client.call, took)
+                    undo.enter_context(mock.patch.object(client, "call", timing))
+                await self._admit_in_one_go(pod(name, container(gpus=gpus, nics=nics)))
+        return sum(took)
+
+    def megabytes(self, kind):
+        """Memory with children. `Rss` counts a page in each process that has it, `Pss` once."""
+        parents = {}
         for path in Path("/proc").glob("[0-9]*/status"):
             with contextlib.suppress(OSError):
-                fields = re.findall(r"(?m)^(PPid|VmRSS):\s+(\d+)", path.read_text())
-                statuses[int(path.parent.name)] = {key: int(value) for key, value in fields}
+                parents[int(path.parent.name)] = _field("PPid", path)
         family = [self.pid]
         for parent in family:
-            family += [pid for pid, status in statuses.items() if status["PPid"] == parent]
-        return sum(statuses[pid].get("VmRSS", 0) for pid in family) / 1024
+            family += [pid for pid in parents if parents[pid] == parent]
+        return sum(_field(kind, Path(f"/proc/{pid}/smaps_rollup")) for pid in family) / 1024
+
+    @contextlib.asynccontextmanager
+    async def _while_held(self, name, busy):
+        self._dictated = {resource: ids for resource, ids in busy.items() if ids}
+        holder = pod(f"{name}-holder", container(gpus=len(busy[GPU]), nics=len(busy.get(NIC, ()))))
+        await self.admit(holder)
+        try:
+            yield
+        finally:
+            self.delete(holder.name)
+            self.delete(holder.name._replace(name=name))
+
+    def _clients(self):
+        return self.registry.clients.values()
+
+    async def _admit_in_one_go(self, spec):
+        await self.admit(spec)
+
+    async def _allocate_pod(self, spec, *arguments):
+        # A real kubelet's first call nearly always comes after the watch has delivered the pod.
+        if spec.wants_devices and not self._dictated:
+            await asyncio.sleep(PAUSE_SECONDS)
+        await super()._allocate_pod(spec, *arguments)
 
     async def _choose(self, client, size, reusable):
         if dictated := self._dictated.pop(client.resource, None):
             return dictated
-        # A real kubelet's call nearly always comes after the watch has delivered the pod.
-        await asyncio.sleep(PAUSE_SECONDS)
+        if self._calls != []:  # only a pod's first call is measured by itself
+            return await super()._choose(client, size, reusable)
         self._list_seconds = 0
         ids, seconds = await timed(client, sorted(self.free(client.resource)), size)
         self._calls.append((ids, seconds, self._list_seconds, await self._scrape()))
@@ -106,6 +137,17 @@ class Rig(Kubelet):
         return Counter({key: sum(map(float, values)) for key, values in found.items()})
 
 
+async def _timing(call, took, *arguments):
+    started = time.perf_counter()
+    answer = await call(*arguments)
+    took.append(time.perf_counter() - started)
+    return answer
+
+
+def _field(name, path):
+    return int(re.search(rf"(?m)^{name}:\s+(\d+)", path.read_text())[1])
+
+
 @contextlib.contextmanager
 def stand_in(machine):
     with tempfile.TemporaryDirectory() as folder:
@@ -121,13 +163,21 @@ async def ours(node):
         async with ApiServer(root / "kubeconfig") as api, Rig(root, api) as rig:
             bench = Bench(root, rig, api)
             bench.configure("version: 1")
+            start = functools.partial(bench.process, "--listen=127.0.0.1:0", env=node.env)
             started = time.perf_counter()
-            async with bench.process("--listen=127.0.0.1:0", env=node.env) as process:
+            async with start() as process:
                 await rig.wait_for(GPU, seconds=60)
-                rig.pid, rig.startup_seconds = process.pid, time.perf_counter() - started
+                rig.startup_seconds = time.perf_counter() - started
+                await asyncio.sleep(1)  # it saves its state
+            await rig.restart()
+            api.requests.clear()
+            started = time.perf_counter()
+            async with start() as process:
+                await rig.wait_for(GPU, seconds=60)
+                rig.pid, rig.restart_seconds = process.pid, time.perf_counter() - started
                 await bench.offered()
                 await eventually(lambda: "watch" in api.requests)
-                rig.metrics_port = int(re.search(r"Listening on \S+:(\d+)", bench.log)[1])
+                rig.metrics_port = int(re.findall(r"Listening on \S+:(\d+)", bench.log)[-1])
                 try:
                     yield rig
                 except PluginFault as fault:

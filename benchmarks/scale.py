@@ -49,14 +49,14 @@ async def measure(machine, pods, samples):
                 table.p50(call.pod_resources for call in calls),
                 table.p50(call.simulator for call in calls),
                 int(sum(call.fallbacks for call in calls)),
-                *(round(ours.startup_seconds * 1e3), round(ours.megabytes())),
+                *(round(ours.startup_seconds * 1e3), round(ours.megabytes("Pss"))),
             )
 
 
 async def main(samples):
     table.header(
         *("GPUs+NICs", "Pods", "p50 ms", "p99 ms", "In PodResources", "In the simulator"),
-        *("Fallbacks", "Start-up ms", "MB"),
+        *("Fallbacks", "Start-up ms", "PSS MB"),
     )
     for count, pods in (1, 110), (1, 1100), (10, 110):
         await measure(boards(count), pods, samples)
