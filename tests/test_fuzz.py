@@ -253,7 +253,7 @@ async def node_event(api):
 
 def pod_resources(path):
     data = path.read_bytes()
-    sendable(list(podresources.PodResources(path)._decode(data).items()))
+    sendable(list(podresources.PodResources(path)._decode(data, set()).items()))
     podresources._decode_inventory(b"", data)
 
 

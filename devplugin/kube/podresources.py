@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import Self
 
@@ -44,6 +44,8 @@ class PodResources:
         self._socket = kubelet_dir.absolute() / "pod-resources" / "kubelet.sock"
         self._channel: grpc.aio.Channel | None = None
         self._decoded: dict[bytes, _Pod] = {}
+        self._empty: dict[PodName, bytes] = {}
+        """How each pod was encoded when it last held nothing."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -64,13 +66,16 @@ class PodResources:
         except OSError:
             return None
 
-    async def list(self, seconds: float) -> Listing:
-        """The kubelet's list as of now, within `seconds`. Raises Unavailable."""
+    async def list(self, seconds: float, bystanders: Set[PodName] = frozenset()) -> Listing:
+        """The kubelet's list as of now, within `seconds`. Raises Unavailable.
+
+        It leaves out the `bystanders` that hold no device, and spends next to no time on them.
+        """
         deadline = time.monotonic() + seconds
         cause, may_redial = "timeout", True
         while (left := deadline - time.monotonic()) > 0:
             try:
-                return self._decode(await self._call("List", left))
+                return self._decode(await self._call("List", left), bystanders)
             except DecodeError:
                 raise Unavailable("unreachable") from None
             except Unavailable as error:
@@ -111,11 +116,18 @@ class PodResources:
             self._channel = None
         raise Unavailable(cause)
 
-    def _decode(self, answer: bytes) -> Listing:
-        pods = pb.ListPodResourcesResponse.FromString(answer).pod_resources
+    def _decode(self, answer: bytes, bystanders: Set[PodName]) -> Listing:
+        pods = set(pb.ListPodResourcesResponse.FromString(answer).pod_resources[:])
+        if len(self._empty) > 2 * len(pods):
+            self._empty.clear()  # most of them have gone
+        pods.difference_update(map(self._empty.get, bystanders))
         self._decoded = {pod: self._decoded.get(pod) or _decode_pod(pod) for pod in pods}
         listing: dict[PodName, Mapping[str, Grants]] = {}
-        for name, containers in self._decoded.values():
+        for encoded, (name, containers) in self._decoded.items():
+            if not any(containers.values()):
+                self._empty[name] = encoded
+                if name in bystanders:
+                    continue
             listing[name] = _merge(listing[name], containers) if name in listing else containers
         return listing
 

@@ -60,6 +60,8 @@ class Pods:
         what = f"the pods of node {api.node_name}"
         self.watch = Watch(api, "/api/v1/pods", query, PodManifest, self, what=what)
         self._specs: dict[PodName, PodSpec] = {}
+        self.without_devices: set[PodName] = set()
+        """The pods that request none, which are most of them."""
         self._expiries: dict[PodName, asyncio.TimerHandle] = {}
         self._fetches: set[_Fetch] = set()
         self._gets: set[asyncio.Task[None]] = set()
@@ -170,6 +172,10 @@ class Pods:
         if expiry := self._expiries.pop(spec.name, None):
             expiry.cancel()
         self._specs[spec.name] = spec
+        if spec.wants_devices:
+            self.without_devices.discard(spec.name)
+        else:
+            self.without_devices.add(spec.name)
         for fetch in self._fetches:
             fetch.settle(spec.name)
 
@@ -188,5 +194,6 @@ class Pods:
         # A get may already have brought a successor with the same name.
         if (known := self._specs.get(spec.name)) and known.uid == spec.uid:
             del self._specs[spec.name]
+            self.without_devices.discard(spec.name)
             if expiry := self._expiries.pop(spec.name, None):
                 expiry.cancel()

@@ -14,7 +14,7 @@ from typing import Self
 
 from devplugin.kube import Pods
 from devplugin.kube.podresources import PodResources, Unavailable
-from devplugin.model import Listing, Specs
+from devplugin.model import Listing, PodName, Specs
 from devplugin.node.allocations import Allocation, Allocations, Evidence
 from devplugin.node.allocations_file import AllocationsFile, SavedAllocations, merge
 from devplugin.node.idle_gate import IdleGate
@@ -162,7 +162,6 @@ class AllocationStore:
         return {s.uid for s in self.specs.values() if s.wants_devices and not s.finished}
 
     async def _reconcile(self, seconds: float, ask_api: bool) -> Listing:
-        await self._sync_briefly(write=False)  # another instance may have granted something
         earlier, asked = self.allocations.records, time.monotonic()
         settled = self._is_kubelet_settled()
         gone = await self._gone(earlier) if ask_api else frozenset()
@@ -180,7 +179,7 @@ class AllocationStore:
             )
 
         try:
-            listing = self._with_devices(await self._pod_resources.list(seconds))
+            listing = await self._list_and_read(seconds)
         except Unavailable:
             reconcilable = self.reconcilable and self._pod_resources.is_mounted()
             self._apply(evidence(None), self.reconciled, reconcilable)
@@ -190,6 +189,15 @@ class AllocationStore:
             reconciled = self.reconciled or settled or not heard.may_lack_pods
             self._apply(heard, reconciled, self.reconcilable)
         return listing
+
+    async def _list_and_read(self, seconds: float) -> Listing:
+        """The kubelet's list. Meanwhile it reads what another instance may have granted."""
+        bystanders = self._pods.without_devices if self._pods else frozenset[PodName]()
+        reading = asyncio.create_task(self._sync_briefly(write=False))
+        try:
+            return await self._pod_resources.list(seconds, bystanders)
+        finally:
+            await reading
 
     def _apply(self, evidence: Evidence, reconciled: bool, reconcilable: bool) -> None:
         is_news = (reconciled, reconcilable) != (self.reconciled, self.reconcilable)
@@ -203,14 +211,6 @@ class AllocationStore:
             return False
         age = abs(time.time() - started)  # the clock may have been set back
         return age >= self._timeouts.kubelet_start_seconds
-
-    def _with_devices(self, listing: Listing) -> Listing:
-        """The listed pods that request or hold a device, or may. Most pods do neither."""
-        return {
-            pod: held
-            for pod, held in listing.items()
-            if (spec := self.specs.get(pod)) is None or spec.wants_devices or any(held.values())
-        }
 
     async def _gone(self, records: Set[Allocation]) -> frozenset[str]:
         """The UIDs of the holders that the API server no longer has."""

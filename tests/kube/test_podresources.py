@@ -27,6 +27,18 @@ async def test_the_list_follows_what_containers_hold():
 
 
 @in_loop
+async def test_a_bystander_is_left_out_only_while_it_is_one_and_holds_nothing():
+    async with listing() as (kubelet, resources):
+        name = PodName("default", "a")
+        await kubelet.admit(pod("a", container()))
+        assert [await resources.list(10, {name}) for _ in range(2)] == [{}, {}]
+        assert await resources.list(10) == {name: {"main": {}}}
+        kubelet.delete(name)
+        await kubelet.admit(pod("a"))
+        assert await resources.list(10, {name}) == {name: {"main": {GPU: {"g0"}}}}
+
+
+@in_loop
 async def test_a_throttled_call_is_retried():
     async with listing() as (kubelet, resources):
         kubelet.throttled_lists = 3

@@ -79,7 +79,7 @@ class KubeletModel:
     def started(self):
         return 0 if self.settled else time.time()
 
-    async def list(self, seconds):
+    async def list(self, seconds, bystanders):
         if self.answers == "never":
             raise Unavailable("unreachable")
         listing = {
@@ -104,7 +104,7 @@ class ApiModel:
         self.truth, self.specs, self.away = truth, {}, away
         self.tried = asyncio.Event()
         self.tried.set()
-        self.watch = self
+        self.watch, self.without_devices = self, set()
         self.catch_up()
 
     @property
