@@ -58,7 +58,18 @@ def test_bad_flags_exit_2_with_one_message(flags, message):
     assert (result.exit_code, message in result.stderr) == (2, True)
 
 
-def test_serve_imports_neither_rich_nor_the_hardware_libraries():
-    script = "import sys, devplugin.cli.serve; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("program", "unneeded"),
+    [
+        (
+            "devplugin.cli.serve",  # before it registers
+            "rich uvicorn prometheus_client urllib3 pynvml pyverbs devplugin.hardware.monitor "
+            "devplugin.daemon.reports devplugin.publish.publishing devplugin.topology.hwloc",
+        ),
+        ("devplugin.hardware.nvml_child", "asyncio click grpc ssl yaml devplugin.config"),
+    ],
+)
+def test_a_program_imports_only_what_it_needs(program, unneeded):
+    script = f"import sys, {program}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"rich", "uvicorn", "pynvml", "pyverbs", "urllib3"} & {*modules}
+    assert not {*unneeded.split()} & {*modules}

@@ -101,7 +101,7 @@ def values():
 
 @pytest.fixture(scope="session")
 def install(cluster, pytestconfig):
-    """Returns the plugin with these values, replacing one that has others."""
+    """Returns the plugin with these values, replacing one that has others. None removes it."""
     # In the lab, only pods on the host's network reach the API server.
     needed = {"hostNetwork": pytestconfig.getoption("lab")}
     if path := pytestconfig.getoption("values"):
@@ -113,8 +113,9 @@ def install(cluster, pytestconfig):
             if (key := json.dumps(values, sort_keys=True)) not in current:
                 current.clear()
                 stack.close()
-                current[key] = stack.enter_context(installed(cluster, needed | values))
-            return current[key]
+                if values is not None:
+                    current[key] = stack.enter_context(installed(cluster, needed | values))
+            return current.get(key)
 
         yield with_values
 

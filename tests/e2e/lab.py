@@ -50,8 +50,17 @@ def _api_server_paused():
         os.kill(pid, signal.SIGCONT)
 
 
+def kubelet_log():
+    return Path(os.environ["LAB"], "logs/kubelet.log").read_text(errors="replace")
+
+
+def start_kubelet(policy="none", scope="container"):
+    """In the place of the last one, whether that still runs or not."""
+    run(_SCRIPT, "restart-kubelet", policy, scope)
+
+
 def _lists_heard():
-    log = Path(os.environ["LAB"], "logs/kubelet.log").read_text(errors="replace")
+    log = kubelet_log()
     return Counter(re.findall(r'Processed device updates for resource" resourceName="(.*?)"', log))
 
 
@@ -69,7 +78,7 @@ class Kubelet:
         offered = self._cluster.node_status()["allocatable"]
         with _api_server_paused():
             heard = _lists_heard()
-            run(_SCRIPT, "restart-kubelet", policy, scope)
+            start_kubelet(policy, scope)
             served = {name for name, count in offered.items() if "/" in name and count != "0"}
             until(lambda: served <= (_lists_heard() - heard).keys(), "the plugin to register")
         self._topology_manager = policy, scope

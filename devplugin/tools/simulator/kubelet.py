@@ -54,6 +54,8 @@ class Kubelet:
         self.root = root
         self.registry = Registry(root / "device-plugins")
         self.preferred_seconds: list[float] = []
+        self.lists = 0
+        """How many List calls have come."""
         self.throttled_lists: float = 0
         """How many of the next List calls to refuse as over the rate limit; `math.inf` for all."""
         self.empty_lists: float = 0
@@ -204,6 +206,7 @@ class Kubelet:
         return answer.SerializeToString()
 
     async def _list(self, _: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
+        self.lists += 1
         if self.list_gone:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "switched off")
         if self.throttled_lists > 0:
