@@ -31,8 +31,10 @@ class Turn(NamedTuple):
     peer: rig.Call
     best_links: tuple[bool, bool]
     """Whether our answer, and the peer's, has as many NVLinks as could be had."""
-    admissions: tuple[float, float] | None
-    """The seconds for all the calls of a like pod: ours, and the peer's with a NIC plugin."""
+    admissions: tuple[float, float, float] | None
+    """The seconds for all the calls of a like pod: ours, the peer's with a NIC plugin, and as
+    many empty calls to us.
+    """
 
 
 async def take_turn(rng, machine, ours, peer, name, size, used):
@@ -51,7 +53,8 @@ async def take_turn(rng, machine, ours, peer, name, size, used):
     choices = itertools.combinations(set(gpus) - set(busy), size)
     most = max(Quality.of(machine, ids).nvlinks for ids in choices)
     best = tuple(Quality.of(machine, calls[p].ids).nvlinks == most for p in (ours, peer))
-    return Turn(calls[ours], calls[peer], best, (whole[ours], whole[peer]) if whole else None)
+    admissions = (whole[ours], whole[peer], await ours.empty_calls(4)) if whole else None
+    return Turn(calls[ours], calls[peer], best, admissions)
 
 
 def print_turns(groups):
@@ -72,10 +75,24 @@ def print_turns(groups):
 
 
 def print_admissions(groups):
-    table.header("Whole admissions", "Count", "Peers' p50 ms", "Our p50 ms", "Ours ÷ theirs")
+    table.header(
+        "Whole admissions",
+        "Count",
+        "Peers' p50 ms",
+        "Our p50 ms",
+        "Ours ÷ theirs",
+        "Four empty calls to us",
+    )
     for name, turns in groups.items():
-        ours, peers = zip(*(turn.admissions for turn in turns), strict=True)
-        table.row(name, len(turns), table.p50(peers), table.p50(ours), f"{lag(turns):.2f}")
+        ours, peers, empty = zip(*(turn.admissions for turn in turns), strict=True)
+        table.row(
+            name,
+            len(turns),
+            table.p50(peers),
+            table.p50(ours),
+            f"{lag(turns):.2f}",
+            table.p50(empty),
+        )
 
 
 def lag(turns):

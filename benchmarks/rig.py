@@ -74,6 +74,14 @@ class Rig(Kubelet):
                 await self._admit_in_one_go(pod(name, container(gpus=gpus, nics=nics)))
         return sum(took)
 
+    async def empty_calls(self, count):
+        """The seconds that so many calls take when the plugin has nothing to do for them."""
+        await asyncio.sleep(PAUSE_SECONDS)
+        took = []
+        for _ in range(count):
+            await _timing(self.registry.clients[GPU].connect, took)
+        return sum(took)
+
     def megabytes(self, kind):
         """Memory with children. `Rss` counts a page in each process that has it, `Pss` once."""
         parents = {}

@@ -46,7 +46,7 @@ def test_a_pod_with_an_init_container_survives(cluster, install, tmp_path):
             seen = len(kubelet_log())
             plugin = subprocess.Popen(command)
             start_kubelet()
-            assert verdict(job, seen) == "admitted", f"in round {number}"
+            assert not denials(seen), f"in round {number}"
         pods.assert_undisturbed(job)
     finally:
         pods.close()
@@ -55,15 +55,10 @@ def test_a_pod_with_an_init_container_survives(cluster, install, tmp_path):
         until(lambda: cluster.node_status()["allocatable"].get(GPU) == "0", "the GPUs to go")
 
 
-def verdict(pod, seen):
-    """What the kubelet has made of a running pod, by its log after the first `seen` characters."""
-
-    def found():
-        lines = [line for line in kubelet_log()[seen:].splitlines() if f'/{pod}"' in line]
-        if denied := [line for line in lines if "admission denied" in line]:
-            return denied[0]
-        # Only for an admitted pod does it take up the volumes and containers again.
-        is_added = any("SyncLoop ADD" in line for line in kubelet_log()[seen:].splitlines())
-        return is_added and any("SyncLoop (PLEG)" in line for line in lines) and "admitted"
-
-    return until(found, f"the kubelet to admit {pod} again")
+def denials(seen):
+    """The new kubelet's refusals of running pods, in its log after the first `seen` characters."""
+    # It takes up the pods' volumes only once it has judged them all.
+    until(lambda: "Finished populating initial" in kubelet_log()[seen:], "the kubelet's verdicts")
+    log = kubelet_log()[seen:]
+    assert 'SyncLoop ADD" source="api"' in log
+    return [line for line in log.splitlines() if "admission denied" in line]
