@@ -21,7 +21,7 @@ _CALL_SECONDS = 600  # a peer may search for minutes
 
 async def timed(client, available, size):
     """The IDs that the plugin prefers, checked, and the seconds that it took."""
-    started = time.perf_counter()
+    client.call_seconds, started = _CALL_SECONDS, time.perf_counter()
     ids = await client.prefer(available, (), size)
     return ids, time.perf_counter() - started
 
@@ -39,7 +39,7 @@ async def healthy_ids(client):
 
 
 async def main(socket, sizes, samples):
-    client = simulated.PluginClient(socket.name, socket.absolute(), _CALL_SECONDS)
+    client = simulated.PluginClient(socket.name, socket.absolute())
     rng = random.Random(1)
     async with client.channel:
         await client.connect()

@@ -15,8 +15,6 @@ from devplugin.frontends.deviceplugin import deviceplugin_pb2 as pb
 from devplugin.system.changes import Changes
 from devplugin.system.sockets import dial
 
-_CALL_SECONDS = 10  # a real kubelet waits for ever
-
 
 class PluginFault(Exception):
     """The plugin did something that fails a pod, or that a real kubelet would paper over."""
@@ -39,6 +37,7 @@ class PluginClient:
         self.socket = socket
         self.options = pb.DevicePluginOptions()
         self.channel = dial(socket)
+        self.call_seconds = 10  # a real kubelet waits for ever
 
     async def connect(self) -> None:
         self.options.ParseFromString(await self.call("GetDevicePluginOptions", pb.Empty()))
@@ -99,7 +98,7 @@ class PluginClient:
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         call = self.channel.unary_unary(f"/v1beta1.DevicePlugin/{method}")
         try:
-            return await call(request.SerializeToString(), timeout=_CALL_SECONDS)
+            return await call(request.SerializeToString(), timeout=self.call_seconds)
         except grpc.aio.AioRpcError as error:
             status = f"{error.code().name}: {error.details()}"
             raise PluginFault(f"{self.resource}: {method} failed with {status}") from error
