@@ -26,17 +26,17 @@ MEMORY = "gpus: {{memory: {{devices: '*', unitMiB: {}}}}}"
 
 @contextlib.asynccontextmanager
 async def allocating(folder, follows_seconds=60, **container):
-    timeouts, observer = NodeTimeouts(next_call_seconds=follows_seconds), Mock(answers=[])
-    observer.add = observer.answers.append
+    timeouts, spy = NodeTimeouts(next_call_seconds=follows_seconds), Mock(answers=[])
+    spy.add = spy.answers.append
     found = Identified(Container(wants={GPU: 2}, **container), ())
-    observer.identify = AsyncMock(return_value=found)
-    identifier = Mock(identify=observer.identify, record=lambda r, ids: {r: ids})
+    spy.identify = AsyncMock(return_value=found)
+    identifier = Mock(identify=spy.identify, record=lambda r, ids: {r: ids})
     async with AllocationStore(folder, Mock(), None, timeouts) as store:
         config, no_faults = LoadedConfig.parse("version: 1", ""), Mock(faults=None)
         node = Node(config, store, no_faults, timeouts, None)
-        allocator = Allocator(node, store, identifier, Sandbox(1), observer, timeouts)
+        allocator = Allocator(node, store, identifier, Sandbox(1), spy, timeouts)
         node.observe(Snapshot(machine=by_name(MACHINES["gb200"]()), described=True))
-        yield allocator, node, observer
+        yield allocator, node, spy
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ async def test_the_available_ids_reveal_the_hint_and_what_others_hold(
     available, required, container, hint, held, tmp_path
 ):
     """The kubelet never names its topology hint. It shows in the IDs that a call has."""
-    async with allocating(tmp_path, **container) as (allocator, node, observer):
+    async with allocating(tmp_path, **container) as (allocator, node, spy):
         await allocator.prefer(GPU, available, required, 2)
-        assert observer.answers[-1].decision.request.numa_hint == hint
+        assert spy.answers[-1].decision.request.numa_hint == hint
         assert node.state.allocations.held_ids(GPU) == held
 
 
@@ -75,17 +75,17 @@ async def test_the_available_ids_reveal_the_hint_and_what_others_hold(
 async def test_an_allocate_belongs_to_the_last_decision_only_if_it_could_be_its_answer(
     resource, ids, follows, tmp_path
 ):
-    async with allocating(tmp_path) as (allocator, _, observer):
+    async with allocating(tmp_path) as (allocator, _, spy):
         await allocator.prefer(GPU, ALL[1:], [], 2)
         await allocator.allocate(resource, ids)
-        assert (observer.answers[-1].decision is not None) == follows
+        assert (spy.answers[-1].decision is not None) == follows
 
 
 @in_loop
 async def test_an_allocate_long_after_a_decision_is_another_containers(tmp_path):
-    async with allocating(tmp_path, follows_seconds=0) as (allocator, _, observer):
+    async with allocating(tmp_path, follows_seconds=0) as (allocator, _, spy):
         await allocator.allocate(GPU, await allocator.prefer(GPU, ALL, [], 2))
-        assert observer.answers[-1].decision is None
+        assert spy.answers[-1].decision is None
 
 
 @pytest.mark.parametrize("after", ["version: 1", MEMORY.format(8192)])
@@ -100,24 +100,24 @@ async def test_units_of_memory_that_have_just_been_withdrawn_are_refused(after, 
 
 @in_loop
 async def test_a_pools_share_is_refused_once_it_would_bring_no_nic(tmp_path):
-    async with allocating(tmp_path) as (allocator, node, observer):
+    async with allocating(tmp_path) as (allocator, node, spy):
         node.configure(LoadedConfig.parse("nics: {pools: {mode: pool, shares: 2}}", ""))
         assert await allocator.prefer(NIC, ["1", "0"], [], 1) == ["0"]
         node.configure(LoadedConfig.parse("version: 1", ""))
         with pytest.raises(Refused, match="no longer has the ID 0"):
             await allocator.allocate(NIC, ["0"])
-        assert [type(answer) for answer in observer.answers] == [Denied]
+        assert [type(answer) for answer in spy.answers] == [Denied]
 
 
 @in_loop
 async def test_a_pools_allocate_does_not_identify_its_container_again(tmp_path):
     """That takes a List, and one during an Allocate makes the kubelet forget its reservation."""
-    async with allocating(tmp_path) as (allocator, node, observer):
+    async with allocating(tmp_path) as (allocator, node, spy):
         node.configure(LoadedConfig.parse("nics: {pools: {mode: pool, shares: 2}}", ""))
         ids = await allocator.prefer(NIC, ["1", "0"], [], 1)
-        observer.identify.reset_mock()
+        spy.identify.reset_mock()
         await allocator.allocate(NIC, ids)
-        assert not observer.identify.called
+        assert not spy.identify.called
 
 
 @in_loop
