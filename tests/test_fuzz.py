@@ -35,7 +35,7 @@ from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.hardware import numa, pci, rdma
 from devplugin.health import Tracker
 from devplugin.kube import podresources, podresources_pb2
-from devplugin.kube.api import Answer
+from devplugin.kube.api import ApiResponse
 from devplugin.kube.kubeconfig import Kubeconfig, Program
 from devplugin.kube.login import Login
 from devplugin.kube.manifests import PodManifest
@@ -232,7 +232,9 @@ def api_server(use):
         async def body():
             yield path.read_bytes() + b"\n"
 
-        carrier = SimpleNamespace(open=lambda _: contextlib.nullcontext(Answer(200, "", body())))
+        carrier = SimpleNamespace(
+            open=lambda _: contextlib.nullcontext(ApiResponse(200, "", body()))
+        )
         return await use(kube.Api(carrier, "n"))
 
     return lambda path: asyncio.run(ask(path))

@@ -13,6 +13,7 @@ from devplugin.daemon.host_files import HostFiles
 from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.state_reporter import report_change
 from devplugin.frontends import Answers
+from devplugin.frontends.deviceplugin.folder import Folder
 from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.hardware import HardwareTimeouts, Roots
 from devplugin.kube.objects import Mirrored, NodeObject
@@ -94,6 +95,7 @@ class Core:
         self._host_files = HostFiles(node, options.cdi_dirs, options.devinfo_dir, shadow)
         self.monitor: Monitor | None = None
         self.release: NvmlRelease | None = None
+        self._has_caught_up = False
 
         self.answers, self.idle_gate = Answers(), IdleGate()
         self.front_end: DevicePlugin | Shadow
@@ -119,14 +121,21 @@ class Core:
         """Takes up the node as the last instance left it. False if too little of it was saved."""
         hardware = self.options.hardware
         snapshot = hardware if isinstance(hardware, Snapshot) else self._saved.snapshot()
-        if not (snapshot and self.store.is_resumed and await self.source.resume()):
+        if not (snapshot and self.store.was_reconciled):
             return False
-        await self._apply(self.source.current, wait=False)
+        # An outdated config could take a resource from another plugin, which would never notice.
+        if not Folder(self.options.kubelet_dir).foreign() and await self.source.resume():
+            await self._apply_if_changed(wait=False)
+        else:
+            await self.catch_up()
         self.node.observe(replace(snapshot, remembered=True))
         return True
 
     async def catch_up(self) -> None:
         """Hears the API server, the config and the kubelet's list, waiting briefly for each."""
+        if self._has_caught_up:
+            return
+        self._has_caught_up = True
         jobs, node, seconds = self.jobs, self.node, self.options.timeouts.first_list_seconds
         if self.pods and self.node_object:
             jobs.start("the watch of the pods", self.pods.watch.run)
@@ -137,7 +146,7 @@ class Core:
         await self.source.start()
         watches = (each.watch for each in (self.pods, self.node_object) if each)
         await asyncio.gather(
-            self._apply(self.source.current),
+            self._apply_if_changed(),
             self.store.start(),
             *(watch.until_tried(seconds) for watch in watches),
         )
@@ -177,10 +186,13 @@ class Core:
         if isinstance(self.front_end, DevicePlugin):
             await self.front_end.endpoints.until_streaming(timeouts.first_list_seconds)
 
+    async def _apply_if_changed(self, wait: bool = True) -> None:
+        if self.source.current.text != self.node.config.text:
+            await self._apply(self.source.current, wait)
+
     async def _apply(self, loaded: LoadedConfig, wait: bool = True) -> None:
-        if loaded is not self.node.config:
-            await self._sandbox.load(loaded, wait)
-            self.node.configure(loaded)
+        await self._sandbox.load(loaded, wait)
+        self.node.configure(loaded)
 
 
 async def _follow_node(node_object: Mirrored[NodeObject], node: Node) -> None:

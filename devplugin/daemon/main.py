@@ -64,9 +64,9 @@ async def _run(core: Core) -> None:
     from devplugin.daemon import reports
 
     commands = await reports.start(core, sockets)
-    has_reports.set()
     if is_resumed:
-        await core.catch_up()
         await core.watch_hardware()
+        await core.catch_up()
+    has_reports.set()
     gc.freeze()  # or a full collection would walk every module while the kubelet waits
     await stop.wait()

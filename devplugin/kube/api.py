@@ -35,7 +35,7 @@ class ApiRequest(NamedTuple):
     seconds: float
 
 
-class Answer(NamedTuple):
+class ApiResponse(NamedTuple):
     """The head of an HTTP response, and its body as it comes."""
 
     status: int
@@ -49,7 +49,7 @@ class Answer(NamedTuple):
 class Carrier(Protocol):
     """What takes requests to the server: `transport.Transport`. It raises only ApiError."""
 
-    def open(self, request: ApiRequest) -> contextlib.AbstractAsyncContextManager[Answer]: ...
+    def open(self, request: ApiRequest) -> contextlib.AbstractAsyncContextManager[ApiResponse]: ...
     def close(self) -> None: ...
 
 
@@ -118,7 +118,7 @@ class Api:
         seconds: float,
         method: str = "GET",
         body: object = None,
-    ) -> AsyncIterator[Answer]:
+    ) -> AsyncIterator[ApiResponse]:
         if (rest := self._rest_until - time.monotonic()) > seconds:
             raise ApiError("the API server has asked for a rest", HTTPStatus.TOO_MANY_REQUESTS)
         if rest > 0:
@@ -136,7 +136,7 @@ class Api:
             yield answer
 
 
-def _status(answer: Answer, body: bytes) -> ApiStatus:
+def _status(answer: ApiResponse, body: bytes) -> ApiStatus:
     try:
         message = decode_json(body, ApiStatus).message
     except msgspec.DecodeError:

@@ -1,7 +1,8 @@
 """Carries requests to a cluster: its TLS, its proxy and its credentials.
 
 urllib3 blocks, so each request has a thread. It is imported there too: the settings are checked at
-once, but a restart does not wait for the library.
+once, but a restart does not wait for the library. A request that is cancelled before any answer
+keeps its thread until the server answers, or its `seconds` are over.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from devplugin.kube.api import Answer, ApiError, ApiRequest
+from devplugin.kube.api import ApiError, ApiRequest, ApiResponse
 from devplugin.kube.kubeconfig import Cluster, User
 from devplugin.kube.login import Credential, Login
 from devplugin.model import InputError
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     import urllib3
 
 T = TypeVar("T")
+_Pem = bytes | str | None
+"""Its text, or the path of its file."""
 _CONNECT_SECONDS = 10
 _IDLE_CONNECTIONS = 8
 _CHUNK_BYTES = 1 << 16
@@ -49,14 +52,16 @@ class Transport:
             raise InputError("the kubeconfig's auth-provider is not supported; use an exec program")
         self._cluster, self._user = cluster, user
         self._login = Login(user.exec, cluster) if user.exec and not is_written else None
-        certificate = _pem(user.client_certificate_data, user.client_certificate)
-        key = certificate and _pem(user.client_key_data, user.client_key)
-        self._connections = _Connections(cluster, certificate, key)
+        self._connections = _Connections(
+            cluster,
+            _decoded(user.client_certificate_data) or user.client_certificate,
+            _decoded(user.client_key_data) or user.client_key,
+        )
         self._credential: Credential | None = None
         self._renewing = asyncio.Lock()  # or each watch would ask the person to log in
 
     @contextlib.asynccontextmanager
-    async def open(self, request: ApiRequest) -> AsyncIterator[Answer]:
+    async def open(self, request: ApiRequest) -> AsyncIterator[ApiResponse]:
         """Sends a request, and once more if its credential was refused and there is a new one."""
         credential = await self._current()
         async with self._connections.open(request, self._headers(credential)) as answer:
@@ -111,14 +116,16 @@ class Transport:
 class _Connections:
     """The connections to a cluster, through its proxy, with one client certificate or none."""
 
-    def __init__(self, cluster: Cluster, certificate: bytes, key: bytes) -> None:
+    def __init__(self, cluster: Cluster, certificate: _Pem, key: _Pem) -> None:
         self._cluster, self._is_used = cluster, False
         self._proxy = _proxy(cluster.proxy_url) if cluster.proxy_url else None
         has_tls = any(url.startswith("https") for url in (cluster.server, cluster.proxy_url or ""))
         self._tls = _tls(cluster, certificate, key) if has_tls else None
 
     @contextlib.asynccontextmanager
-    async def open(self, request: ApiRequest, headers: Mapping[str, str]) -> AsyncIterator[Answer]:
+    async def open(
+        self, request: ApiRequest, headers: Mapping[str, str]
+    ) -> AsyncIterator[ApiResponse]:
         with Worker("api") as worker:
 
             async def call(job: Callable[[], T]) -> T:
@@ -130,7 +137,9 @@ class _Connections:
 
             response = await call(partial(self._send, request, headers))
             try:
-                yield Answer(response.status, response.headers.get("Retry-After", ""), chunks())
+                yield ApiResponse(
+                    response.status, response.headers.get("Retry-After", ""), chunks()
+                )
             finally:
                 with contextlib.suppress(OSError, RuntimeError, ValueError):  # if it was all read
                     response.shutdown()  # wakes the thread from a watch
@@ -195,24 +204,37 @@ class _Connections:
             raise ApiError(f"{what}: {error}") from error
 
 
-def _pem(data: str | None, file: str | None) -> bytes:
-    """What a kubeconfig has in base64, or else names."""
-    return base64.b64decode(data) if data else Path(file).read_bytes() if file else b""
+def _decoded(data: str | None) -> bytes:
+    return base64.b64decode(data or "")
 
 
-def _tls(cluster: Cluster, certificate: bytes, key: bytes) -> ssl.SSLContext:
+def _tls(cluster: Cluster, certificate: _Pem, key: _Pem) -> ssl.SSLContext:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if authority := _pem(cluster.certificate_authority_data, cluster.certificate_authority):
+    authority = _decoded(cluster.certificate_authority_data)
+    if not authority and cluster.certificate_authority:
+        authority = Path(cluster.certificate_authority).read_bytes()
+    if authority:
         tls.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
     elif cluster.insecure_skip_tls_verify:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     else:
         tls.load_default_certs()
     if certificate:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` takes a key only from one
-            file.write(certificate + b"\n" + key)
-            tls.load_cert_chain(file.name)
+        with _as_file(certificate) as certificate_file, _as_file(key or certificate) as key_file:
+            tls.load_cert_chain(certificate_file, key_file)
     return tls
+
+
+@contextlib.contextmanager
+def _as_file(pem: bytes | str) -> Iterator[str]:
+    """`ssl` takes a key only from a file."""
+    if isinstance(pem, str):
+        Path(pem).stat()  # its own error would not name the file
+        yield pem
+        return
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(pem)
+        yield file.name
 
 
 def _proxy(text: str) -> SplitResult:

@@ -62,8 +62,8 @@ class AllocationStore:
         self._disk.__exit__()
 
     @property
-    def is_resumed(self) -> bool:
-        """Whether an earlier instance has left records that were reconciled."""
+    def was_reconciled(self) -> bool:
+        """Whether these records have ever been reconciled, by this instance or an earlier one."""
         return bool(self._reconciled_for)
 
     def subscribe(self, changed: Callable[[], None]) -> None:
@@ -128,7 +128,7 @@ class AllocationStore:
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(2 * self._timeouts.first_list_seconds):
                 await self.list(self._timeouts.first_list_seconds)
-                if self._pods and not self.reconciled and not self.is_resumed:
+                if self._pods and not self.reconciled and not self.was_reconciled:
                     await self._pods.watch.tried.wait()
                     await self.list(self._timeouts.first_list_seconds)
 

@@ -12,7 +12,7 @@ from tests.daemon.test_field_reports import HGX, QUICK, sick, started, until_sic
 from tests.node.test_config_origin import ALL, ONE, RAILS, mount, nics_become, publish
 from tests.support.daemon import bench
 from tests.support.node import BRISK, HANG, StandInNode
-from tests.support.plugin import GPU, NIC, eventually, in_loop
+from tests.support.plugin import GPU, NIC, eventually, foreign_plugin, in_loop
 
 PATIENT = replace(BRISK, first_s=600, start_s=600)
 """Nothing is published while NVML hangs."""
@@ -106,3 +106,34 @@ async def test_a_plugin_that_only_remembers_its_machine_is_not_ready(host, caplo
             with contextlib.closing(writer):
                 writer.write(b"GET /readyz HTTP/1.0\r\n\r\n")
                 assert (await reader.read()).endswith(b"the hardware has not been read yet\n")
+
+
+@in_loop
+async def test_an_outdated_config_takes_no_resource_from_another_plugin():
+    async with bench("hgx-h100") as n:
+        options = {"config": n.root / "mount", "config_map": ("ns", "devplugin")}
+        mount(n, default=ALL)
+        publish(n, default=ALL, nics="gpus: {enabled: false}")
+        n.api.label_node({})
+        async with n.serving(**options):
+            await n.offered()
+            await eventually((n.root / "state/last-good-config.json").exists)
+        n.api.label_node({"devplugin/config": "nics"})
+        await n.kubelet.restart()
+        async with foreign_plugin(n.root, GPU, "theirs") as socket, n.serving(**options):
+            await n.kubelet.wait_for(NIC)
+            await n.status()
+            assert n.kubelet.registry.clients[GPU].socket == socket
+            assert n.kubelet.registry.registrations[GPU] == 2
+
+
+@in_loop
+async def test_the_hardware_is_read_without_waiting_for_the_api_server(host):
+    async with bench(HGX, QUICK) as n:
+        async with started(n, host):
+            pass
+        host.set_ecc(0, 1)
+        n.api.delay_seconds = 600
+        async with restarted(n, host, first_list_seconds=600):
+            await n.kubelet.wait_for(GPU)
+            await until_sick(n, GPU, ["GPU0"])

@@ -297,7 +297,8 @@ async def test_a_program_runs_again_after_a_401_or_an_expiry(tmp_path, keys):
 
 
 @in_loop
-async def test_a_written_credential_comes_before_the_program(tmp_path, keys):
+async def test_a_written_credential_comes_before_the_program(tmp_path, keys, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/proc")  # as on a read-only root
     user = {
         "client-certificate": str(keys / "ann.crt"),
         "client-key": str(keys / "ann.key"),

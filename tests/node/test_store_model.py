@@ -133,7 +133,9 @@ class Instance:
         no_faults = Mock(boot_id="", faults=None)
         self.node = Node(walk.config, self.store, no_faults, TIMEOUTS, None)
         identifier = Identifier(self.store, self.api, TIMEOUTS)
-        self.allocator = Allocator(self.node, self.store, identifier, Sandbox(1), Mock(), TIMEOUTS)
+        self.allocator = Allocator(
+            self.node, self.store, identifier, Sandbox(1), Mock(), TIMEOUTS, set
+        )
 
     async def start(self):
         await self.store.__aenter__()

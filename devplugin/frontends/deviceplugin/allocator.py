@@ -4,7 +4,7 @@ An error from either fails the pod for good, and a stall blocks every admission 
 """
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from devplugin.edits import ContainerEdits, describe_grant, edits_for
 from devplugin.frontends import Allocated, Answers, Decided, Denied
@@ -36,7 +36,10 @@ class Allocator:
         sandbox: Sandbox,
         answers: Answers,
         timeouts: NodeTimeouts,
+        served: Callable[[], Set[str]],
     ) -> None:
+        """`served` gives the resources that the kubelet is watching through us."""
+        self._served = served
         self._node, self._store, self._identifier = node, store, identifier
         self._sandbox, self._answers, self._timeouts = sandbox, answers, timeouts
         self._admission: Admission | None = None
@@ -110,7 +113,7 @@ class Allocator:
             Allocation(resource, granted, container.pod, uid, extra_nics, ours=True, mps=grant.mps)
         )
         state, seconds = self._node.state, time.monotonic() - started
-        self._end_call(admission.after_allocate(holds, state))
+        self._end_call(admission.after_allocate(holds, state, self._served()))
         self._answers.add(Allocated(container, holds, decision, state, seconds))
         return edits
 

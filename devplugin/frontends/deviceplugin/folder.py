@@ -63,12 +63,12 @@ class Folder:
 
         A rival is a sibling, or any other plugin, whose socket's name does not tell its resource.
         """
-        present = self._names() | self._foreign()
+        present = self._names() | self.foreign()
         self._departures.update(map(_family, self._seen - present))
         self._seen = present
         return self._kubelet(), self._departures[""], self._departures[_family(socket.name)]
 
-    def _foreign(self) -> set[str]:
+    def foreign(self) -> set[str]:
         """The names of other plugins' live sockets."""
         foreign = set()
         with contextlib.suppress(OSError):

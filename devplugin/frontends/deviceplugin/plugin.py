@@ -40,7 +40,9 @@ class DevicePlugin:
         timeouts: NodeTimeouts,
     ) -> None:
         self._node, self._identifier = node, Identifier(store, pods, timeouts)
-        allocator = Allocator(node, store, self._identifier, sandbox, answers, timeouts)
+        allocator = Allocator(
+            node, store, self._identifier, sandbox, answers, timeouts, self._served
+        )
         self.endpoints = Endpoints(kubelet_dir, allocator, idle_gate)
         node.subscribe(self._advertise)
 
@@ -58,6 +60,9 @@ class DevicePlugin:
         if unwatched := [resource for resource, live in streaming.items() if not live]:
             return f"the kubelet is not watching {', '.join(unwatched)}"
         return None
+
+    def _served(self) -> set[str]:
+        return {resource for resource, live in self.endpoints.streaming.items() if live}
 
     def _advertise(self, before: NodeState, now: NodeState) -> None:
         if now.resources is not before.resources or now.kept != before.kept:

@@ -4,7 +4,7 @@ Such a call needs no list. Each list draws on a rate limit that all agents on th
 one that lands during an Allocate can make the kubelet forget that reservation.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -31,14 +31,15 @@ class Admission:
     ) -> Self:
         return replace(self, plan=decision or self.plan, asked=(resource, size, available), due={})
 
-    def after_allocate(self, holds: Grants, state: NodeState) -> Self:
+    def after_allocate(self, holds: Grants, state: NodeState, served: Set[str]) -> Self:
         """No call tells us that the kubelet has rejected a pod half way, and the next pod's first
         call can look just like this one's second. But it rejects only for a resource that is short,
-        or whose plugin fails. So the rest is due only if all of it is ours, and is free.
+        or whose plugin fails. So the rest is due only if all of it is free, and among the
+        resources that the kubelet is being `served` by us.
         """
         container, advertised = self.found.container, state.resources.advertised
         rest = {r: size for r, size in container.wants.items() if r not in holds}
-        ours = advertised.keys() - state.unverified
+        ours = advertised.keys() & served
 
         def is_there(resource: str) -> bool:
             free = state.allocations.likely_free(advertised[resource])

@@ -34,7 +34,7 @@ async def allocating(folder, follows_seconds=60, **container):
     async with AllocationStore(folder, Mock(), None, timeouts) as store:
         config, no_faults = LoadedConfig.parse("version: 1", ""), Mock(faults=None)
         node = Node(config, store, no_faults, timeouts, None)
-        allocator = Allocator(node, store, identifier, Sandbox(1), spy, timeouts)
+        allocator = Allocator(node, store, identifier, Sandbox(1), spy, timeouts, set)
         node.observe(Snapshot(machine=by_name(MACHINES["gb200"]()), described=True))
         yield allocator, node, spy
 

@@ -2,17 +2,18 @@
 
 import asyncio
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
 from devplugin.model import ContainerSpec, PodName, Role
 from devplugin.node import sandbox
 from devplugin.node.timeouts import NodeTimeouts
-from devplugin.tools.simulator import Rejected
+from devplugin.tools.simulator import PluginFault, Rejected
+from devplugin.tools.simulator.registry import PluginClient
 from tests.daemon.test_co_allocation import either_order
 from tests.support.daemon import bench, node
-from tests.support.plugin import GPU, NIC, container, in_loop, pod
+from tests.support.plugin import GPU, NIC, container, eventually, in_loop, pod
 
 
 @pytest.fixture
@@ -61,6 +62,23 @@ async def test_a_pod_that_is_rejected_half_way_passes_nothing_to_the_next(short)
         got = await n.admit(gpus=1, nics=2, order=(NIC, GPU), name="next")
         decision = (await n.status())["decisions"][-1]
         assert (decision["pod"], decision["fallbacks"]) == ("default/next", [])
+        assert await holders(n) == {device: ["default/next"] for device in got}
+
+
+@in_loop
+async def test_nor_does_one_that_is_rejected_since_our_other_resource_is_not_registered():
+    async with node() as n:
+        n.api.put(rejected := pod("rejected", container(gpus=2, nics=2)))
+        await asyncio.sleep(0.05)
+        n.api.hold_watches()
+        registry = n.kubelet.registry
+        with patch.object(PluginClient, "connect", side_effect=PluginFault("not now")):
+            registry.disconnect(NIC)
+            await eventually(lambda: registry.registrations[NIC] > 1)
+            with pytest.raises(Rejected):
+                await n.kubelet.admit(rejected, (GPU, NIC))
+        await n.kubelet.wait_for(NIC)
+        got = await n.admit(gpus=1, nics=2, order=(NIC, GPU), name="next")
         assert await holders(n) == {device: ["default/next"] for device in got}
 
 
