@@ -11,7 +11,7 @@ import click
 from devplugin.cli import options
 from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import PATH, flag
-from devplugin.daemon.core import ServeOptions
+from devplugin.daemon.core import DEVINFO_DIR, ServeOptions
 from devplugin.daemon.main import serve
 from devplugin.hardware import Roots
 from devplugin.publish.options import CHOICES, PublishOptions
@@ -32,7 +32,7 @@ from devplugin.system import logs
     default=("/etc/cdi", "/var/run/cdi"),
     help="The runtime's CDI folders; ours goes in the last.",
 )
-@flag("--devinfo-dir", type=PATH, default=str(ServeOptions.devinfo_dir), help="For Multus's files.")
+@flag("--devinfo-dir", type=PATH, default=str(DEVINFO_DIR), help="For Multus's files.")
 @flag(
     "--listen",
     metavar="HOST:PORT",

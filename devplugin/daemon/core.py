@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import signal
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from devplugin import kube
 from devplugin.daemon.host_files import HostFiles
@@ -36,9 +38,10 @@ from devplugin.topology.nccl import NcclTree
 if TYPE_CHECKING:
     from devplugin.hardware import Monitor
 
+DEVINFO_DIR = Path("/var/run/k8s.cni.cncf.io/devinfo/dp")
 
-@dataclass(frozen=True, kw_only=True)
-class ServeOptions:
+
+class ServeOptions(Struct, frozen=True, kw_only=True):
     """What `devplugin serve` was told."""
 
     hardware: Roots | Snapshot
@@ -47,7 +50,7 @@ class ServeOptions:
     kubelet_dir: Path
     state_dir: Path
     cdi_dirs: tuple[Path, ...] = (Path("/var/run/cdi"),)
-    devinfo_dir: Path = Path("/var/run/k8s.cni.cncf.io/devinfo/dp")
+    devinfo_dir: Path = DEVINFO_DIR
     config: Path | None = None
     config_map: tuple[str, str] | None = None
     """Its namespace and name."""

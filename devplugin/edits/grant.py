@@ -7,15 +7,15 @@ resource alone can bring any.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devplugin.model import Container, Grants, Nic
 from devplugin.model.devices import pci_order
 from devplugin.resources import ACCOMPANYING, AdvertisedDevice, Resources
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Grant:
+class Grant(Struct, frozen=True, kw_only=True):
     """The devices that one Allocate answer opens, and those that it lists.
 
     They are in PCI order, so that equal nodes list their rails alike.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class DeviceNode:
+class DeviceNode(Struct, frozen=True, kw_only=True):
     """A device file that the container may open."""
 
     container_path: str
@@ -16,16 +16,14 @@ class DeviceNode:
     permissions: str = "rw"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Mount:
+class Mount(Struct, frozen=True, kw_only=True):
     """A host path that is mounted into the container."""
 
     container_path: str
     host_path: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class ContainerEdits:
+class ContainerEdits(Struct, frozen=True, kw_only=True):
     """What the runtime adds to a container. `|` joins two."""
 
     env: Mapping[str, str] = field(default_factory=dict)

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from devplugin.hardware.gpu_bus import GPU_CLASSES, NVSWITCH_CLASS, GpuBus
 from devplugin.hardware.nvml_messages import FarEnd, GpuFailure, GpuReading, NvLink
 from devplugin.hardware.pci import PciPlace
@@ -211,12 +213,14 @@ class GpuInventory:
             fresh = vitals[gpu.index]
             before = fresh if gpu.index in found.cut_by_mig else self.vitals.get(gpu.id, fresh)
             most = max(fresh.nvlinks, before.most_nvlinks)
-            self.vitals[gpu.id] = replace(fresh, most_nvlinks=most)
+            self.vitals[gpu.id] = structs.replace(fresh, most_nvlinks=most)
             if gpu.index in troubles:
                 failures[gpu.id] = troubles[gpu.index]
         for gpu_id, failure in failures.items():
             error = None if failure.lost else failure.reason
-            self.vitals[gpu_id] = replace(self.vitals[gpu_id], lost=failure.lost, error=error)
+            self.vitals[gpu_id] = structs.replace(
+                self.vitals[gpu_id], lost=failure.lost, error=error
+            )
         self.nvlinks.update(found.nvlinks)
         self.gpus = {gpu.id: gpu for gpu in (*unseen, *found.gpus)}
         self.warnings = (
@@ -244,12 +248,14 @@ class GpuInventory:
 
     def doubt_all(self, error: str) -> None:
         """Marks every GPU with this error."""
-        self.vitals = {gpu_id: replace(old, error=error) for gpu_id, old in self.vitals.items()}
+        self.vitals = {
+            gpu_id: structs.replace(old, error=error) for gpu_id, old in self.vitals.items()
+        }
 
     def accept_nvlinks(self, gpu_id: str) -> None:
         """Takes a GPU's active NVLinks for all that it should have."""
         if old := self.vitals.get(gpu_id):
-            self.vitals[gpu_id] = replace(old, most_nvlinks=old.nvlinks)
+            self.vitals[gpu_id] = structs.replace(old, most_nvlinks=old.nvlinks)
 
     def forget(self, gpu_id: str) -> None:
         """Drops a GPU if it is missing."""

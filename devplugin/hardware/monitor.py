@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from devplugin.hardware.gpu_inventory import GpuInventory
 from devplugin.hardware.gpu_watch import GpuWatch

@@ -1,11 +1,11 @@
 """The settings of discovery: where to look for the hardware, and how long to wait for it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Roots:
+
+class Roots(Struct, frozen=True, kw_only=True):
     """Where the host's trees are mounted."""
 
     sysfs: Path = Path("/sys")
@@ -13,8 +13,7 @@ class Roots:
     driver: Path = Path("/")
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class HardwareTimeouts:
+class HardwareTimeouts(Struct, frozen=True, kw_only=True):
     """The periods and time limits of discovery, in seconds."""
 
     poll_s: float = 1

@@ -1,7 +1,6 @@
 """What is wrong with a device at this moment, by its readings and its Xids."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from statistics import median_low
 
 from msgspec import Struct, structs
@@ -88,8 +87,7 @@ class GpuHistory(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Symptom:
+class Symptom(Struct, frozen=True):
     """One thing that is wrong with a device: a short reason, what was seen, and the cure."""
 
     reason: str

@@ -1,10 +1,11 @@
 """Turns a series of hardware snapshots into one condition for each device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devplugin.config import Health
 from devplugin.health import findings
@@ -163,7 +164,7 @@ class Tracker:
         """Forgets a device's faults, hold-down and best rates. A cause still present returns."""
         self._tracked.pop(device_id, None)
         if history := self._histories.get(device_id):
-            self._histories[device_id] = structs.replace(history, xids={})
+            self._histories[device_id] = replace(history, xids={})
 
     def assess(
         self, snapshot: Snapshot, settings: Health, held: frozenset[str] | None, now: float
@@ -257,9 +258,9 @@ class Tracker:
             if action == "hold" and "xid" not in settings.ignore:
                 passing[xid.gpu] = Symptom("xid", describe_xid(xid.number), xid=xid.number)
             if action == "reset" and xid.number not in history.xids:
-                history = structs.replace(history, xids=history.xids | {xid.number: now})
+                history = replace(history, xids=history.xids | {xid.number: now})
             if xid.number == findings.CONTAINED_MEMORY_ERROR:
-                history = structs.replace(history, contained=True)
+                history = replace(history, contained=True)
             self._histories[xid.gpu] = history
         self._drop_excused(settings)
         return passing
@@ -275,7 +276,7 @@ class Tracker:
                 for number, since in history.xids.items()
                 if xid_action(number, settings.xids) == "reset"
             }
-            self._histories[gpu] = structs.replace(history, xids=kept)
+            self._histories[gpu] = replace(history, xids=kept)
         for device, tracked in self._tracked.items():
             if cause := tracked.hold_down.cause:
                 ignored = cause.xid is not None and xid_action(cause.xid, settings.xids) == "ignore"

@@ -1,22 +1,21 @@
 """NUMA nodes, what the kubelet ties to them, and the settings of its topology manager."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from devplugin.model.pods import PodName
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class TopologyManager:
+class TopologyManager(Struct, frozen=True, kw_only=True):
     """The kubelet's two settings for NUMA alignment."""
 
     policy: Literal["none", "best-effort", "restricted", "single-numa-node"] = "none"
     scope: Literal["container", "pod"] = "container"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class NumaNode:
+class NumaNode(Struct, frozen=True, kw_only=True):
     """One NUMA node, as sysfs shows it."""
 
     id: int
@@ -43,8 +42,7 @@ class Unit(NamedTuple):
     numa_node: int
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Pinned:
+class Pinned(Struct, frozen=True, kw_only=True):
     """Resources that the kubelet ties to NUMA nodes."""
 
     cpus: frozenset[int] = frozenset()
@@ -52,8 +50,7 @@ class Pinned:
     units: frozenset[Unit] = frozenset()
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Inventory:
+class Inventory(Struct, frozen=True, kw_only=True):
     """What the kubelet can pin, and what it has pinned for each pod."""
 
     allocatable: Pinned

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 
 class PodName(NamedTuple):
     """A pod's namespace and name, which is all that PodResources tells of it."""
@@ -34,8 +36,7 @@ class Role(Enum):
     APP = "app"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class ContainerSpec:
+class ContainerSpec(Struct, frozen=True, kw_only=True):
     """What a pod's spec says of one container."""
 
     name: str
@@ -86,17 +87,16 @@ Specs = Mapping[PodName, PodSpec]
 """This node's pods, as the API server has them."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Container:
+class Container(Struct, frozen=True, kw_only=True):
     """The container that a call is for, as far as it is known: what it wants, and holds."""
 
     wants: Mapping[str, int]
-    holds: Grants = field(default_factory=dict)
-    reusable: Grants = field(default_factory=dict)
+    holds: Grants = {}
+    reusable: Grants = {}
     """Left by init containers. The kubelet hands these out first."""
-    siblings: Grants = field(default_factory=dict)
+    siblings: Grants = {}
     """Held by the pod's sidecars and other app containers."""
-    pod_wants: Mapping[str, int] = field(default_factory=dict)
+    pod_wants: Mapping[str, int] = {}
     """All that the pod will hold once it is admitted."""
     pod: PodName | None = None
     pod_spec: PodSpec | None = None

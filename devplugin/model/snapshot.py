@@ -1,11 +1,10 @@
 """What the hardware says at one moment, and the verdict that `health` gives on a device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct, field
 
 from devplugin.model.machine import Machine
 
@@ -28,8 +27,7 @@ class RecoveryAction(StrEnum):
     DRAIN_AND_RESET = "drain_and_reset"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Vitals:
+class Vitals(Struct, frozen=True, kw_only=True):
     """One GPU's polled state. None is what this GPU or driver does not tell."""
 
     lost: bool = False
@@ -49,8 +47,7 @@ class Vitals:
     """The most that it has been seen with."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Xid:
+class Xid(Struct, frozen=True, kw_only=True):
     """One error event from NVIDIA's driver."""
 
     serial: int
@@ -76,8 +73,7 @@ class NvmlState(StrEnum):
     RELEASED = "released"  # by the operator; likewise
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Snapshot:
+class Snapshot(Struct, frozen=True, kw_only=True):
     """The machine and its readings at one moment."""
 
     machine: Machine
@@ -107,8 +103,7 @@ class Snapshot:
     """The same of the NICs."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Condition:
+class Condition(Struct, frozen=True, kw_only=True):
     """Something that is wrong with a device. A device with nothing wrong has no condition."""
 
     healthy: bool

@@ -14,11 +14,11 @@ Nothing here does I/O. `node.store` gathers the evidence, and keeps the records 
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from msgspec import Struct, structs
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from devplugin.model import Listing, Machine, PodName, Role, Specs
 from devplugin.model.ids import candidate_of
@@ -58,8 +58,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
         return owned | self.companions
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
+class Evidence(Struct, frozen=True, kw_only=True, dict=True):
     """What the kubelet and the API server said when they were last asked."""
 
     listing: Listing | None
@@ -103,8 +102,7 @@ class Evidence:
         return self.api_away and not self.shown
 
 
-@dataclass(frozen=True, kw_only=True)
-class Allocations:
+class Allocations(Struct, frozen=True, kw_only=True):
     """Every allocation on the node, under any resource, whichever plugin granted it."""
 
     records: frozenset[Allocation] = frozenset()
@@ -146,7 +144,7 @@ class Allocations:
         for earlier in self._never_listed(granted.resource, granted.ids):
             if earlier.uid is None and granted.ids < earlier.ids:
                 companions = granted.companions | earlier.companions
-                granted = structs.replace(granted, ids=earlier.ids, companions=companions)
+                granted = replace(granted, ids=earlier.ids, companions=companions)
         records = _less(self.records, granted.resource, granted.ids) | {granted}
         # The new holder may be the namesake of a dead pod that is still listed.
         stale = {
@@ -293,7 +291,7 @@ def _confirmed(record: Allocation, evidence: Evidence) -> Allocation:
     needs_uid = record.uid is None or record.uid in evidence.gone
     uid = spec.uid if needs_uid and spec and not spec.finished else record.uid
     adopted = record.adopted or (not record.ours and record.resource in evidence.served)
-    return structs.replace(record, uid=uid, listed=True, adopted=adopted)
+    return replace(record, uid=uid, listed=True, adopted=adopted)
 
 
 def _is_known_to_run(record: Allocation, listing: Listing | None, specs: Specs) -> bool:
@@ -313,7 +311,7 @@ def _ids(records: Iterable[Allocation], resource: str) -> frozenset[str]:
 def _less(records: Iterable[Allocation], resource: str, ids: Set[str]) -> frozenset[Allocation]:
     """The records without these IDs. One that has no other is dropped."""
     trimmed = (
-        structs.replace(record, ids=record.ids - ids)
+        replace(record, ids=record.ids - ids)
         if record.resource == resource and not record.ids.isdisjoint(ids)
         else record
         for record in records

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
+from msgspec import Struct
 
 from devplugin.config import Config, loads
 from devplugin.kube import Events
@@ -25,8 +25,7 @@ _POLL_SECONDS = 0.25
 _SETTLE_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class LoadedConfig:
+class LoadedConfig(Struct, frozen=True):
     """A valid config, with its strategies built."""
 
     config: Config

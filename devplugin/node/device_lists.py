@@ -12,7 +12,8 @@ would send it every waiting pod until the kubelet had reported the loss, and eac
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from devplugin.config import Config
 from devplugin.model import Gpu, Grants, Machine

@@ -4,7 +4,9 @@ import asyncio
 import re
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from devplugin.config import Config
 from devplugin.edits.gpus import cdi_name, extra_cdi_names
@@ -42,8 +44,7 @@ _NO_POD_RESOURCES = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class NodeState:
+class NodeState(Struct, frozen=True, kw_only=True):
     """All that is known of the node at one moment."""
 
     snapshot: Snapshot

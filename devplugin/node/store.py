@@ -8,9 +8,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
+
+from msgspec.structs import replace
 
 from devplugin.kube import Pods
 from devplugin.kube.podresources import PodResources, Unavailable

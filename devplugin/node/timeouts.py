@@ -5,7 +5,8 @@ wait. But it admits no other pod meanwhile, so an outage must not cost every cal
 """
 
 import time
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 CALL_SECONDS = 3.0
 """The longest that we take to answer a call of the kubelet's."""
@@ -15,8 +16,7 @@ SAME_CONTAINER_SECONDS = 1.0
 _SEARCH_SECONDS = 0.6  # kept back for `topology`, which may search three times on a starved CPU
 
 
-@dataclass(frozen=True, kw_only=True)
-class NodeTimeouts:
+class NodeTimeouts(Struct, frozen=True, kw_only=True):
     """The time limits of the node's state and of its allocation store."""
 
     source_seconds: float = 1.0

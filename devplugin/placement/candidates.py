@@ -7,8 +7,9 @@ for a GPU's memory in 80 units or in 8,000. On a `Counter`, `+` joins units that
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from devplugin.model import Candidate, Container, Demand, Request
 from devplugin.placement.packing import viable, viable_apart
@@ -31,8 +32,7 @@ class Choice(NamedTuple):
 Choices = Mapping[str, Choice]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class CountedRequest:
+class CountedRequest(Struct, frozen=True, kw_only=True):
     """A `ContainerRequest` in units. `free`, `reusable` and `siblings` have every resource."""
 
     container: Container

@@ -1,7 +1,8 @@
 """Answers one of the kubelet's calls: counts its IDs, plans in units, and names the IDs again."""
 
 from collections import Counter
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from devplugin.model import Request
 from devplugin.model.errors import unknown

@@ -1,7 +1,9 @@
 """An outcome in plain data, for people and programs. Public: fields may be added, never changed."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields
+
+from msgspec.structs import replace
 
 from devplugin.model.quality import Quality, leftovers
 from devplugin.model.snapshot import UnixTime

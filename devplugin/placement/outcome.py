@@ -1,7 +1,8 @@
 """What a container got and why, beside what an idle node, or we, would have given it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devplugin.model import Container, Grants, PodName, PodSpec
 from devplugin.model.quality import Quality
@@ -38,8 +39,7 @@ _MAY_REPEAT = {
 }
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True, kw_only=True):
     """A container's devices once all its calls are over, and the decisions that led there."""
 
     container: Container
@@ -138,8 +138,7 @@ class Assessor:
         return measure(self.resources, request.container, plan)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(Struct, frozen=True, kw_only=True):
     """A running container's devices beside what we would have chosen. Public, as JSON."""
 
     pod: str

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+
+from msgspec import Struct, structs
 
 from devplugin.config import Pipeline
 from devplugin.model import Container, NoFit, Role
@@ -34,8 +36,7 @@ _UNDIVIDED = (compose("", Pipeline(filters=("room",))),)
 _ON_RAILS = (compose("", Pipeline(filters=("on-rails",))),)
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """A container's units of every resource. It has none if they cannot be placed."""
 
     units: Counts
@@ -45,8 +46,7 @@ class Plan:
     fallbacks: tuple[Fallback, ...] = ()
 
 
-@dataclass(frozen=True)
-class Stages:
+class Stages(Struct, frozen=True):
     """The strategies that apply to one request."""
 
     binding: Strategy
@@ -74,7 +74,7 @@ def plan(
                     for step in made.steps
                     if step.skipped and step.resource == request.resource
                 )
-                return replace(made, fallbacks=tuple(skipped))
+                return structs.replace(made, fallbacks=tuple(skipped))
             instead = Fallback(Cause.NO_FIT, f"{name}: {made.reason}")
         except Exception as error:
             instead = Fallback(Cause.STRATEGY_FAILED, f"{name}: {error!r}")
@@ -84,7 +84,7 @@ def plan(
     except Exception as error:
         return Plan({}, fallbacks=(instead, Fallback(Cause.INTERNAL_ERROR, repr(error))))
     made = made if isinstance(made, Plan) else Plan({})
-    return replace(made, fallbacks=(instead,))
+    return structs.replace(made, fallbacks=(instead,))
 
 
 def stages_for(
@@ -119,7 +119,7 @@ def _plan(request: CountedRequest, resources: Resources, stages: Stages) -> Plan
     confined = narrowed(choices, pod.units, request.siblings, resources)
     if isinstance(within := place(confined, share, request.siblings), NoFit):
         return within
-    within = replace(within, optimal=within.optimal and pod.optimal, steps=pod.steps)
+    within = structs.replace(within, optimal=within.optimal and pod.optimal, steps=pod.steps)
     if container.spec and container.spec.role is Role.INIT:
         return within
     # The pod's set counts pairs that span containers, which neither can use. So being near its

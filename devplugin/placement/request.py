@@ -1,8 +1,9 @@
 """A container's request, and the decision on it. Logs, metrics and reports all read these."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from devplugin.model import Container, ContainerSpec, Grants, PodName, PodSpec
 from devplugin.resources import Resources
@@ -25,16 +26,14 @@ class Cause(StrEnum):
     INTERNAL_ERROR = "internal_error"
 
 
-@dataclass(frozen=True, slots=True)
-class Fallback:
+class Fallback(Struct, frozen=True):
     """One thing that went missing or wrong on the way to an answer."""
 
     cause: Cause
     detail: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class ContainerRequest:
+class ContainerRequest(Struct, frozen=True, kw_only=True):
     """One GetPreferredAllocation, with all that is known of its container and the free IDs."""
 
     resource: str
@@ -51,8 +50,7 @@ class ContainerRequest:
     """The ID of a device to do without if possible, to see what the next best would be."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Decision:
+class Decision(Struct, frozen=True, kw_only=True):
     """A plan for all of a container's resources, of which the request asked for one."""
 
     request: ContainerRequest

@@ -1,8 +1,9 @@
 """The settings of publishing. A node that publishes nothing imports only these."""
 
 import typing
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from devplugin.model import TopologyManager
 
@@ -11,8 +12,7 @@ CHOICES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class PublishTimeouts:
+class PublishTimeouts(Struct, frozen=True, kw_only=True):
     """The pace of publishing."""
 
     tick_seconds: float = 0.5
@@ -31,8 +31,7 @@ class PublishTimeouts:
     """For a read of the NUMA nodes."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class PublishOptions:
+class PublishOptions(Struct, frozen=True, kw_only=True):
     """What to publish, and where to find what that takes."""
 
     report: bool = False

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+
+from msgspec import Struct
 
 from devplugin.config.gpus import ReplicasOn
 from devplugin.model import Candidate, Condition, Container, Device, Gpu, Machine, MigInstance, Nic
@@ -24,8 +25,7 @@ class Mode(StrEnum):
     POOL = "pool"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class AdvertisedId:
+class AdvertisedId(Struct, frozen=True, kw_only=True):
     """One ID in a resource's device list."""
 
     id: str
@@ -35,8 +35,7 @@ class AdvertisedId:
     """The NUMA nodes to list it on if it has no node of its own."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class AdvertisedDevice(AdvertisedId):
+class AdvertisedDevice(AdvertisedId, frozen=True, kw_only=True):
     """An ID that stands for a unit of a candidate: a GPU, a MIG instance or a NIC."""
 
     candidate_id: str
@@ -50,8 +49,7 @@ class AdvertisedDevice(AdvertisedId):
         return f"{self.device.name}:{self.instance.index}" if self.instance else self.device.name
 
 
-@dataclass(frozen=True, kw_only=True)
-class AdvertisedResource:
+class AdvertisedResource(Struct, frozen=True, kw_only=True, dict=True):
     """A resource whose IDs name devices, so that it matters which a container gets."""
 
     resource: str
@@ -148,8 +146,7 @@ class AdvertisedResource:
         return None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pool:
+class Pool(Struct, frozen=True, kw_only=True, dict=True):
     """A resource whose IDs name no device. Any of them brings all the `usable` NICs."""
 
     resource: str
@@ -164,8 +161,7 @@ class Pool:
         return frozenset(entry.id for entry in self.entries.values() if entry.healthy)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Resources:
+class Resources(Struct, frozen=True, kw_only=True, dict=True):
     """All that the node advertises, and why it leaves out the rest."""
 
     machine: Machine

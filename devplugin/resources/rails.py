@@ -1,13 +1,13 @@
 """The rails: the GPUs' own NICs, as against those for storage or management."""
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devplugin.model import Device, Distance, Machine, Nic
 
 
-@dataclass(frozen=True)
-class Rails:
+class Rails(Struct, frozen=True):
     """Tells one machine's rails from its other NICs."""
 
     machine: Machine

@@ -5,8 +5,10 @@ may raise ValueError or TypeError to refuse them. Its method is synchronous and 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Generic, Protocol, TypeVar, runtime_checkable
+
+from msgspec import Struct
 
 from devplugin.model import Candidate, Demand, NoFit, Placement, Request
 
@@ -39,8 +41,7 @@ class Binder(Protocol):
         """Grants each demand exactly its units, `must_include` among them, or says why not."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class NamedStage(Generic[S]):
+class NamedStage(Struct, Generic[S], frozen=True, kw_only=True):
     """A stage, with the name that the config gives it."""
 
     name: str
@@ -48,8 +49,7 @@ class NamedStage(Generic[S]):
     third_party: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Strategy:
+class Strategy(Struct, frozen=True, kw_only=True):
     """A named pipeline of filters, sorters and one binder."""
 
     name: str
@@ -62,8 +62,7 @@ class Strategy:
         return self.binder.third_party or any(s.third_party for s in self.filters + self.sorters)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class PipelineStep:
+class PipelineStep(Struct, frozen=True, kw_only=True):
     """One resource's candidates in order: those `free`, then what each stage left of them."""
 
     resource: str

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Self
+
+from msgspec import Struct
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +15,7 @@ _LONGEST_PAUSE_SECONDS = 10
 _FAILURES_BEFORE_BROKEN = 3
 
 
-@dataclass(frozen=True)
-class _Failure:
+class _Failure(Struct, frozen=True):
     error: str
     time: float
     in_a_row: int

@@ -10,17 +10,16 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 HEADER_BYTES = 4
 _PR_SET_PDEATHSIG = 1
 
 
-@dataclass(frozen=True)
-class Codec:
+class Codec(Struct, frozen=True):
     """How one end of the pipes encodes what it sends, and decodes what it receives."""
 
     encode: Callable[[Any], bytes]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from xml.parsers import expat
+
+from msgspec import Struct, field
 
 from devplugin.model import Device, InputError
 from devplugin.model.machine import check_count
@@ -17,8 +18,7 @@ MAX_ELEMENTS = 20_000
 _DTD_NAME = re.compile(r"<!DOCTYPE[^\[<>]*>", re.IGNORECASE)  # one that declares nothing itself
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Element:
+class Element(Struct, frozen=True, eq=False):
     """An XML element with its line number. Tags and attribute names are in lower case."""
 
     tag: str

@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devplugin.model import Device, Distance, Gpu, InputError, Machine, Nic, Port
 from devplugin.model.devices import pci_address
@@ -21,8 +22,7 @@ _NETWORK, _INFINIBAND, _DISPLAY, _BRIDGE, _CPU = "02", "0207", "03", "0604", "06
 _SWITCHES = "switches"
 
 
-@dataclass(frozen=True, slots=True)
-class TreePlace:
+class TreePlace(Struct, frozen=True):
     """Where the XML puts a PCI function: its NUMA node, and the switches above it."""
 
     numa_node: int | None
@@ -38,8 +38,7 @@ class TreePlace:
         return Distance.PIX if self.switches == other.switches else Distance.PXB
 
 
-@dataclass(frozen=True, slots=True)
-class Leaf:
+class Leaf(Struct, frozen=True):
     """A `<pci>` that is no switch, or a `<cpu>` or a switch that has a `<nic>` of its own."""
 
     element: Element
@@ -47,8 +46,7 @@ class Leaf:
     address: str | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class NcclTree:
+class NcclTree(Struct, frozen=True, eq=False):
     """Where one XML file puts each PCI function, whatever the function is."""
 
     source: str

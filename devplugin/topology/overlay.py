@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from msgspec import structs
+
 from devplugin.model import Device, Distance, Machine, Nic, Snapshot
 from devplugin.topology.nccl import NcclTree, TreePlace
 
@@ -27,10 +29,10 @@ def overlay(snapshot: Snapshot, tree: NcclTree | None) -> Snapshot:
     if tree is None:
         if snapshot.described or not is_flat(snapshot.machine):
             return snapshot
-        return replace(snapshot, warnings=(*snapshot.warnings, FLAT))
+        return structs.replace(snapshot, warnings=(*snapshot.warnings, FLAT))
     machine, warnings = _laid(snapshot.machine, tree)
     kept = (warning for warning in snapshot.warnings if not warning.endswith(FLAT))
-    return replace(snapshot, machine=machine, warnings=(*kept, *warnings))
+    return structs.replace(snapshot, machine=machine, warnings=(*kept, *warnings))
 
 
 def is_flat(machine: Machine) -> bool:

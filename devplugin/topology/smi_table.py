@@ -8,8 +8,9 @@ not for where it stands, so other lines may come between the rows, and rows may 
 import itertools
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from devplugin.model import InputError
 from devplugin.model.machine import MAX_DEVICES, MAX_NAME, check_count, check_name
@@ -40,8 +41,7 @@ class _Line(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Header:
+class Header(Struct, frozen=True, kw_only=True):
     """The table's column titles."""
 
     text: str
@@ -51,8 +51,7 @@ class Header:
     fused: bool
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Row:
+class Row(Struct, frozen=True, kw_only=True):
     """One device's row of the table."""
 
     line: int
@@ -71,8 +70,7 @@ class Row:
         return InputError(f"line {self.line}: row {self.label}: {cause}; {_CURE}")
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Table:
+class Table(Struct, frozen=True, kw_only=True):
     """The pasted table, checked to be sound."""
 
     header: Header

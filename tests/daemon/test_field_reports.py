@@ -7,6 +7,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from devplugin.model import Machine, PodName, Port
 from devplugin.topology.builtin import MACHINES
@@ -63,7 +64,7 @@ async def until_status(n, name, condition):
 @pytest.mark.parametrize("how", [GPU_IS_LOST, HANG])
 @in_loop
 async def test_one_dead_gpu_costs_that_gpu_alone(host, how):
-    async with plugin_on(host, timeouts=replace(BRISK, call_s=1)) as n:
+    async with plugin_on(host, timeouts=structs.replace(BRISK, call_s=1)) as n:
         host.fail(3, how)
         await until_sick(n, GPU, ["GPU3"])
         for size in range(1, 8):

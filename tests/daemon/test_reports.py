@@ -5,10 +5,10 @@ import re
 import signal
 import urllib.error
 import urllib.request
-from dataclasses import replace
 from http import HTTPStatus
 
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from devplugin.cli import main
 from devplugin.edits.nics import nccl_selection

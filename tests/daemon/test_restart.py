@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from devplugin.node.timeouts import NodeTimeouts
 from tests.daemon.test_field_reports import HGX, QUICK, sick, started, until_sick

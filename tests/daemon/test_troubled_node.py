@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from devplugin.model import Machine
 from tests.daemon.test_field_reports import (

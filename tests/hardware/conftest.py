@@ -1,8 +1,8 @@
 import asyncio
 import contextlib
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from devplugin.hardware import Monitor
 from devplugin.system.child import Child

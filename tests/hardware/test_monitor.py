@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec import structs
 
 from devplugin.hardware import rdma, verbs
 from devplugin.hardware.nvml_messages import (
@@ -83,8 +84,8 @@ def test_the_first_snapshot_is_whole_and_later_ones_differ_but_share_its_machine
     node.set_nvml({"3.recovery_action": None, "3.ecc": None, "3.remap_pending": None})
     action = RecoveryAction.DRAIN_AND_RESET
     expected = [
-        replace(WELL, uncorrected_ecc=2, remap_pending=True),
-        replace(WELL, remap_failed=True, recovery_action=action),
+        structs.replace(WELL, uncorrected_ecc=2, remap_pending=True),
+        structs.replace(WELL, remap_failed=True, recovery_action=action),
         WELL,
         Vitals(fabric_ready=True, nvlinks=18, most_nvlinks=18),
     ]
@@ -125,7 +126,7 @@ def test_lost_nvlinks_change_the_machine_until_they_return(node, watch):
     watched.until()
     node.set_link(0, 7, False)
     snapshot = watched.until(lambda s: s.machine.nvlinks(GPU[0], GPU[1]) == 17)
-    assert snapshot.vitals[GPU[0]] == replace(WELL, nvlinks=17)
+    assert snapshot.vitals[GPU[0]] == structs.replace(WELL, nvlinks=17)
     assert snapshot.machine.nvlinks(GPU[1], GPU[2]) == 18
     node.set_link(0, 7, True)
     watched.until(lambda s: s.machine == GB200)
@@ -167,7 +168,7 @@ def test_gpus_that_fail_hang_or_are_lost_cost_only_themselves_and_recover(node, 
     assert (snapshot.machine, snapshot.nvml) == (GB200, NvmlState.RUNNING)
     assert "Unknown Error" in snapshot.vitals[GPU[0]].error
     assert "no answer" in snapshot.vitals[GPU[1]].error
-    assert snapshot.vitals[GPU[2]] == replace(WELL, lost=True)
+    assert snapshot.vitals[GPU[2]] == structs.replace(WELL, lost=True)
     for index in range(3):
         node.fail(index, None)
     watched.until(all_well)
@@ -306,7 +307,7 @@ def test_release_lets_go_of_nvml_even_when_it_hangs_and_resume_takes_it_up(node,
     watched.run(watched.monitor.release())
     assert not holders(node)
     released = watched.until(lambda s: s.nvml is NvmlState.RELEASED)
-    assert released == replace(before, nvml=NvmlState.RELEASED)
+    assert released == structs.replace(before, nvml=NvmlState.RELEASED)
     node.fail(1, None)
     node.remove_nic(NIC)
     watched.until(lambda s: s.absent)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec import structs
 
 from devplugin.config import Health, Xids, loads
 from devplugin.health import Saved, Tracker, findings
@@ -53,11 +54,11 @@ class Node:
         return {each: "~" * c.healthy + c.reason for each, c in self.conditions.items()}
 
     def see(self, **changes):
-        self.snapshot = replace(self.snapshot, **changes)
+        self.snapshot = structs.replace(self.snapshot, **changes)
         return self.wait(0)
 
     def gpu(self, **vitals):
-        return self.see(vitals={"g0": replace(SOUND, **vitals), "g1": SOUND})
+        return self.see(vitals={"g0": structs.replace(SOUND, **vitals), "g1": SOUND})
 
     def nic(self, *ports, **changes):
         first, *rest = self.snapshot.machine.nics

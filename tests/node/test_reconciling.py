@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+from msgspec import structs
 
 from devplugin.model import PodName
 from devplugin.node.allocations import Allocation
@@ -162,6 +163,6 @@ async def test_a_tool_looks_twice_before_it_counts_a_saved_holder_as_gone():
     async with bench("gb200") as n:
         async with store_on(n.root / "state", kubelet_with()) as store:
             await store.grant(Allocation(GPU, FIRST, PodName("default", "ended")))
-        starting = replace(timeouts, kubelet_start_seconds=600)
+        starting = structs.replace(timeouts, kubelet_start_seconds=600)
         assert (await read_allocations(n.root, n.root / "state", starting))[0].records
         assert not (await read_allocations(n.root, n.root / "state", timeouts))[0].records

@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+from msgspec import structs
 
 from devplugin.edits.gpus import extra_cdi_names
 from devplugin.model import Absence, Snapshot
@@ -40,14 +41,14 @@ def test_nothing_is_saved_or_verified_before_the_hardware_is_seen():
 @pytest.mark.parametrize(("described", "saved"), [(True, None), (False, SEEN.machine)])
 def test_a_described_machine_is_not_saved_as_the_one_last_seen(described, saved):
     node, _, disk = node_with()
-    node.observe(replace(SEEN, described=described))
+    node.observe(structs.replace(SEEN, described=described))
     assert disk.keep.call_args.args[1] == saved
 
 
 @pytest.mark.parametrize("reconciled", [True, False])
 def test_a_hidden_nic_is_at_fault_only_once_no_pod_is_known_to_hold_it(reconciled):
     node, *_ = node_with(reconciled=reconciled)
-    node.observe(replace(SEEN, absent={"mlx5_0": Absence.HIDDEN}))
+    node.observe(structs.replace(SEEN, absent={"mlx5_0": Absence.HIDDEN}))
     assert ("mlx5_0" in node.state.resources.conditions) == reconciled
 
 
@@ -57,7 +58,7 @@ def test_a_fault_is_shown_in_place_of_a_wait_and_a_wait_in_place_of_degradation(
     node.observe(SEEN)
     nic, *others = SEEN.machine.nics
     slow = replace(nic, ports=tuple(replace(port, rate_gbps=1) for port in nic.ports))
-    node.observe(replace(SEEN, machine=replace(SEEN.machine, nics=(slow, *others))))
+    node.observe(structs.replace(SEEN, machine=replace(SEEN.machine, nics=(slow, *others))))
     reasons = {device: each.reason for device, each in node.state.resources.conditions.items()}
     assert reasons == {"GPU0": "cordoned", "mlx5_0": "held_elsewhere"}
     assert "GPU0" not in node.state.resources.placeable[GPU].healthy_ids

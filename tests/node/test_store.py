@@ -4,9 +4,9 @@ import asyncio
 import json
 import math
 import shutil
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from devplugin.model import PodName, Role
 from devplugin.node.timeouts import NodeTimeouts

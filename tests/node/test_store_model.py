@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from unittest.mock import Mock
 
 import pytest
+from msgspec import structs
 
 from devplugin.frontends.deviceplugin.allocator import Allocator
 from devplugin.frontends.deviceplugin.identify import Identifier
@@ -205,7 +206,7 @@ class Walk:
         if rng.random() < 0.3 and (kubelet.answers == "truly" or self.has_api):
             containers.insert(0, ContainerSpec(name="init", role=Role.INIT, wants={chosen[0]: 2}))
             if self.has_api and rng.random() < 0.5:  # no list will ever show a trace of them
-                containers[1] = replace(containers[1], wants=dict.fromkeys(chosen[1:], 1))
+                containers[1] = structs.replace(containers[1], wants=dict.fromkeys(chosen[1:], 1))
         pod = self.new_pod(containers)
         if instance.api and (kubelet.answers == "never" or rng.random() < 0.7):
             instance.api.catch_up()

@@ -2,6 +2,7 @@ import pickle
 from dataclasses import dataclass, field, replace
 
 import pytest
+from msgspec import structs
 
 from devplugin.config import loads
 from devplugin.model import Container, NoFit, Role, Snapshot
@@ -134,7 +135,11 @@ class Moody:
 def with_binder(binder, *containers, config="strategy: spread", **asked):
     request, resources, strategies = call(config, *containers, **asked)
     stage = NamedStage(name="moody", stage=binder, third_party=True)
-    return request, resources, {**strategies, "spread": replace(strategies["spread"], binder=stage)}
+    return (
+        request,
+        resources,
+        {**strategies, "spread": structs.replace(strategies["spread"], binder=stage)},
+    )
 
 
 TWO = container("a", gpus=1, nics=1), container("b", gpus=2, nics=2)
@@ -172,7 +177,7 @@ def test_a_third_party_stage_runs_only_for_a_pod_that_wants_its_resource(nics, e
 
 def test_a_container_of_which_nothing_is_known_gets_its_resources_strategy():
     request, *rest = with_binder(Moody(0, ""), container(gpus=1))
-    unknown = replace(request, container=Container(wants={GPU: 1}))
+    unknown = structs.replace(request, container=Container(wants={GPU: 1}))
     assert third_party_strategies(unknown, *rest) == {"spread"}
     assert decide(unknown, *rest).strategy == "spread"
 

@@ -1,8 +1,9 @@
 import asyncio
 import json
-from dataclasses import replace
 from http import HTTPStatus
 from unittest.mock import AsyncMock, Mock
+
+from msgspec.structs import replace
 
 from devplugin.daemon import reports
 from devplugin.daemon.metrics import Metrics

@@ -1,5 +1,6 @@
 import contextlib
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from devplugin.kube import podresources_pb2 as pb
 from devplugin.kube.objects import NODES, TOPOLOGIES

@@ -7,7 +7,9 @@ container, so the Allocate calls are counted here.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from devplugin.model import ContainerSpec, Grants, Listing, PodName, PodSpec
 from devplugin.model.pods import Container, Specs

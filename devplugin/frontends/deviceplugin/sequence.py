@@ -5,8 +5,10 @@ one that lands during an Allocate can make the kubelet forget that reservation.
 """
 
 from collections.abc import Collection, Mapping, Set
-from dataclasses import dataclass, field, replace
 from typing import Self
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from devplugin.frontends.deviceplugin.identify import Identified
 from devplugin.model import Grants, Specs
@@ -14,8 +16,7 @@ from devplugin.node.state import NodeState
 from devplugin.placement import Decision
 
 
-@dataclass(frozen=True)
-class Admission:
+class Admission(Struct, frozen=True):
     """One container's calls so far, and which may come next."""
 
     found: Identified

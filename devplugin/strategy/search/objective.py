@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from devplugin.model import Device, Machine
 from devplugin.model.machine import components
 
@@ -78,8 +80,7 @@ class Group:
         return sum(t(whole) for t in self.terms) + sum(t(gpus_only) for t in self.gpu_terms)
 
 
-@dataclass(frozen=True)
-class Fabric:
+class Fabric(Struct, frozen=True):
     """The machine's NVLinks, with the GPUs sorted into classes of interchangeable ones."""
 
     class_of: dict[int, int]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from msgspec import structs
+from msgspec import Struct, structs
 
 from devplugin.config import loads
 from devplugin.model import LinkLayer, Machine, Port, Vitals
@@ -30,12 +30,16 @@ GPUS = [f"GPU{n}" for n in range(8)]
 DOWN = Port(number=1, state="DOWN", physical_state="Polling", link_layer=IB)
 
 
+def changed(value, **values):
+    return (structs.replace if isinstance(value, Struct) else replace)(value, **values)
+
+
 def given(**values):
     return lambda facts: replace(facts, **values)
 
 
 def part(name, **values):
-    return lambda facts: replace(facts, **{name: replace(getattr(facts, name), **values)})
+    return lambda facts: replace(facts, **{name: changed(getattr(facts, name), **values)})
 
 
 def config(source):
@@ -56,7 +60,7 @@ def devices(names, **values):
 
 
 def entry(mapping, key, values):
-    return {**mapping, key: replace(mapping[key], **values)}
+    return {**mapping, key: changed(mapping[key], **values)}
 
 
 def vitals(name, **values):
@@ -94,7 +98,7 @@ def network(default="eth0", **addresses):
 
 
 def cuda(**values):
-    return lambda f: part("cuda", outcome=structs.replace(f.cuda.outcome, **values))(f)
+    return lambda f: part("cuda", outcome=changed(f.cuda.outcome, **values))(f)
 
 
 def no_peers(facts):
@@ -297,7 +301,7 @@ def test_no_fact_that_is_unknown_makes_a_check_find_fault(sound):
 
 def test_nics_are_not_judged_while_reading_them_hangs(sound):
     hang = "A read under /sys hangs, so the NICs are shown as they last were."
-    facts = replace(sound, snapshot=replace(sound.snapshot, warnings=(hang,)))
+    facts = replace(sound, snapshot=changed(sound.snapshot, warnings=(hang,)))
     assert "reading the NICs hangs" in text(results(facts)["rdma.ports"])
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from devplugin.model import Machine, Vitals
 from devplugin.tools.doctor.examination import cuda_candidates, cuda_trial, judge
@@ -87,7 +88,7 @@ def test_a_gpu_that_is_lost_or_in_mig_mode_is_not_tried(sound):
     lost, divided, *rest = sound.machine.gpus
     machine = Machine.build([lost, replace(divided, mig=()), *rest])
     vitals = sound.snapshot.vitals | {lost.id: Vitals(lost=True)}
-    facts = replace(sound, snapshot=replace(sound.snapshot, machine=machine, vitals=vitals))
+    facts = replace(sound, snapshot=structs.replace(sound.snapshot, machine=machine, vitals=vitals))
     assert cuda_candidates(facts, even_held=True) == rest
 
 
