@@ -102,10 +102,10 @@ class History:
         changed, self._unsaved = self._unsaved, set()
         exchange = self._disk.call(partial(self._exchange, dict(self._explained), changed))
         if (await asyncio.wait([exchange], timeout=_DISK_SECONDS))[0]:
-            theirs = exchange.result()
-            self._explained = theirs | self._explained
+            known = exchange.result() | self._explained
+            self._explained = dict(known)
             self._forget_old()
-            for when in theirs.keys() - self._explained.keys():
+            for when in known.keys() - self._explained.keys():
                 self._disk.call(partial(self._delete, when))
 
     def _exchange(
