@@ -78,7 +78,7 @@ spec:
           env:  # not NCCL_IB_HCA: the plugin sets it to the NICs that were granted
             - {name: NCCL_DEBUG, value: INFO}
             - {name: NCCL_NET, value: IB}  # fail, rather than fall back to TCP
-          securityContext:
+          securityContext:  # not needed with NRI (docs/nri.md)
             capabilities:
               add: [IPC_LOCK]
           resources:

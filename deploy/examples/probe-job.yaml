@@ -54,7 +54,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: [IPC_LOCK]
+              add: [IPC_LOCK]  # not needed with NRI (docs/nri.md)
           resources:
             limits:
               nvidia.com/gpu: 8

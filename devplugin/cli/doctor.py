@@ -18,6 +18,8 @@ from devplugin.cli.inputs import described, load_nccl_tree
 from devplugin.cli.options import flag, json_text
 from devplugin.cli.render import doctor_report
 from devplugin.config import Config, loads
+from devplugin.daemon.protocol import GetStatus, send
+from devplugin.frontends.nri import NriStatus
 from devplugin.hardware import Roots
 from devplugin.model import InputError
 from devplugin.model.errors import printable
@@ -96,6 +98,7 @@ def command(
             nccl_tree=load_nccl_tree(nccl_topology),
             kubelet_dir=kubelet_dir,
             state_dir=state_dir,
+            nri=lambda: _nri(state_dir),
             config_map=config_map,
             cuda=cuda,
             timeout_s=timeout,
@@ -113,6 +116,13 @@ def command(
         else:
             doctor_report.show(report, verbose)
     sys.exit(report.exit_code)
+
+
+def _nri(state_dir: Path) -> NriStatus | None:
+    with contextlib.suppress(InputError):
+        status = send(state_dir, GetStatus()).status
+        return status.nri if status else None
+    return None
 
 
 async def _examine(

@@ -31,7 +31,13 @@ _WITHOUT_PLUGIN = "Assuming an idle node, but for --busy: no running plugin's ho
 
 
 @click.command("explain")
-@flag("--gpus", type=_COUNT, default=0, help="How many GPUs the container asks for.")
+@flag(
+    "--gpus",
+    cls=options.GpuCount,
+    type=_COUNT,
+    default=0,
+    help="How many GPUs the container asks for.",
+)
 @flag("--nics", type=_COUNT, default=0, help="How many NICs.")
 @flag("--limit", metavar="RESOURCE=N", multiple=True, help="The same, for any resource.")
 @flag(

@@ -28,7 +28,13 @@ _COUNT = click.IntRange(min=0, max=1 << 20)
 @flag("--kubeconfig", type=options.PATH, help="By default it is found as kubectl finds it.")
 @flag("--context", help="The kubeconfig's context, in place of its current one.")
 @flag("--by", metavar="LABEL,...", default=_KEYS, help="The tree's levels, widest first.")
-@flag("--gpus", type=_COUNT, default=0, help="Say where a container with so many GPUs fits.")
+@flag(
+    "--gpus",
+    cls=options.GpuCount,
+    type=_COUNT,
+    default=0,
+    help="Say where a container with so many GPUs fits.",
+)
 @flag("--nics", type=_COUNT, default=0, help="And so many NICs.")
 @options.rails
 @flag("--require", metavar="WORD,...", default="", help="As `devplugin/require` would.")

@@ -20,6 +20,14 @@ def flag(name: str, *aliases: str, **settings: Any) -> Callable[[F], F]:
     )
 
 
+class GpuCount(click.Option):
+    """For `--gpus`. In a pod that has GPUs, its variable holds their IDs, which are no count."""
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        return None if value and value[0].isalpha() else value
+
+
 def address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
     """Parses a flag's HOST:PORT."""
     if not text:

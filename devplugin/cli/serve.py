@@ -14,6 +14,7 @@ from devplugin.cli.options import PATH, flag
 from devplugin.daemon.core import DEVINFO_DIR, ServeOptions
 from devplugin.daemon.main import serve
 from devplugin.hardware import Roots
+from devplugin.hardware.numa import read_node_cpus
 from devplugin.publish.options import CHOICES, PublishOptions
 from devplugin.system import logs
 
@@ -33,6 +34,7 @@ from devplugin.system import logs
     help="The runtime's CDI folders; ours goes in the last.",
 )
 @flag("--devinfo-dir", type=PATH, default=str(DEVINFO_DIR), help="For Multus's files.")
+@flag("--nri-socket", type=PATH, help="The runtime's NRI socket, to set locked memory and CPUs.")
 @flag(
     "--listen",
     metavar="HOST:PORT",
@@ -71,6 +73,7 @@ def command(
     state_dir: Path,
     cdi_dir: tuple[Path, ...],
     devinfo_dir: Path,
+    nri_socket: Path | None,
     listen: tuple[str, int] | None,
     expose_pod_names: bool,
     shadow: bool,
@@ -91,10 +94,12 @@ def command(
     settings = ServeOptions(
         hardware=described(topology) if topology else roots,
         nccl_tree=load_nccl_tree(nccl_topology),
+        node_cpus=read_node_cpus(sysfs_root),
         kubelet_dir=kubelet_dir,
         state_dir=state_dir,
         cdi_dirs=cdi_dir,
         devinfo_dir=devinfo_dir,
+        nri_socket=nri_socket,
         config=config,
         config_map=config_map,
         listen=listen,

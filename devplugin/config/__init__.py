@@ -3,7 +3,7 @@
 from devplugin.config.gpus import GpuHandover, GpuMemory, GpuPool, Gpus, GpuSelector, TimeSlicing
 from devplugin.config.nics import Accompany, NicEnv, NicPool, Nics, Selector
 from devplugin.config.reader import Invalid, loads
-from devplugin.config.settings import Config, Health, Level, Pipeline, Stage, XidAction, Xids
+from devplugin.config.settings import Config, Health, Level, Nri, Pipeline, Stage, XidAction, Xids
 
 __all__ = [
     "Accompany",
@@ -19,6 +19,7 @@ __all__ = [
     "NicEnv",
     "NicPool",
     "Nics",
+    "Nri",
     "Pipeline",
     "Selector",
     "Stage",

@@ -1,4 +1,4 @@
-"""The whole config, and its smaller sections: strategies, affinity levels and health."""
+"""The whole config, and its smaller sections: strategies, affinity levels, health and NRI."""
 
 from typing import Annotated, Any, Literal
 
@@ -104,6 +104,18 @@ class Health(Section, frozen=True, kw_only=True):
     xids: Xids = field(default_factory=Xids)
 
 
+class Nri(Section, frozen=True, kw_only=True):
+    """What containers get through NRI. It applies only with `--nri-socket`."""
+
+    memlock_mib: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 30)] | None,
+        doc("The locked memory that a container with a NIC may have. By default, unlimited."),
+    ] = field(name="memlockMiB", default=None)
+    cpus: Annotated[
+        Literal["any", "near"], doc("`near` keeps a container on its GPUs' NUMA nodes.")
+    ] = "any"
+
+
 class Config(Section, frozen=True, kw_only=True):
     """The whole file."""
 
@@ -115,6 +127,7 @@ class Config(Section, frozen=True, kw_only=True):
     gpus: Gpus = field(default_factory=Gpus)
     nics: Nics = field(default_factory=Nics)
     health: Health = field(default_factory=Health)
+    nri: Nri = field(default_factory=Nri)
     affinity_levels: Annotated[
         tuple[str | Level, ...],
         doc("What `affinity` works on, tightest first: derived levels by name, and your own."),

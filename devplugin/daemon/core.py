@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ from devplugin.system.jobs import Supervisor
 from devplugin.topology.nccl import NcclTree
 
 if TYPE_CHECKING:
+    from devplugin.frontends.nri.plugin import NriPlugin
     from devplugin.hardware import Monitor
 
 DEVINFO_DIR = Path("/var/run/k8s.cni.cncf.io/devinfo/dp")
@@ -47,10 +49,13 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
     hardware: Roots | Snapshot
     """Where to discover the machine, or a described one."""
     nccl_tree: NcclTree | None = None
+    node_cpus: Mapping[int, frozenset[int]] = {}
+    """The host's CPUs by NUMA node, under a described machine too."""
     kubelet_dir: Path
     state_dir: Path
     cdi_dirs: tuple[Path, ...] = (Path("/var/run/cdi"),)
     devinfo_dir: Path = DEVINFO_DIR
+    nri_socket: Path | None = None
     config: Path | None = None
     config_map: tuple[str, str] | None = None
     """Its namespace and name."""
@@ -92,12 +97,13 @@ class Core:
         self.store = store = AllocationStore(state_dir, self.pod_resources, pods, timeouts, shadow)
         self._saved, self._sandbox = StateStore(state_dir), Sandbox(timeouts.source_seconds)
         self.node = node = Node(
-            self.source.current, store, self._saved, timeouts, options.nccl_tree
+            self.source.current, store, self._saved, timeouts, options.nccl_tree, options.node_cpus
         )
         node.subscribe(partial(report_change, events))
         self._host_files = HostFiles(node, options.cdi_dirs, options.devinfo_dir, shadow)
         self.monitor: Monitor | None = None
         self.release: NvmlRelease | None = None
+        self.nri: NriPlugin | None = None
         self._has_caught_up = False
 
         self.answers, self.idle_gate = Answers(), IdleGate()
@@ -114,6 +120,7 @@ class Core:
                 self.answers,
                 self.idle_gate,
                 timeouts,
+                for_nri=options.nri_socket is not None,
             )
 
     async def open(self) -> None:
@@ -188,6 +195,14 @@ class Core:
         jobs.start("the writing of CDI and Multus files", self._host_files.run)
         if isinstance(self.front_end, DevicePlugin):
             await self.front_end.endpoints.until_streaming(timeouts.first_list_seconds)
+
+    def join_runtime(self) -> None:
+        """Starts the NRI plugin, if it is asked for."""
+        if self.options.nri_socket and not self.options.shadow:
+            from devplugin.frontends.nri.plugin import NriPlugin
+
+            self.nri = NriPlugin(self.options.nri_socket, self.node, self.events)
+            self.jobs.start("the NRI plugin", self.nri.run)
 
     async def _apply_if_changed(self, wait: bool = True) -> None:
         if self.source.current.text != self.node.config.text:

@@ -59,6 +59,7 @@ async def _run(core: Core) -> None:
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     core.jobs.start("the control socket", partial(control.serve, core.options.state_dir, answer))
+    core.join_runtime()
     await core.offer()
 
     from devplugin.daemon import reports

@@ -157,6 +157,12 @@ class _Gauges(Collector):
             ("state",),
             {(state,): state is status.nvml for state in NvmlState},
         )
+        yield _gauge(
+            "nri_connected",
+            "With `--nri-socket`: 1 while the runtime asks the plugin about each new container.",
+            (),
+            {(): status.nri.connected} if status.nri else {},
+        )
         yield _gauge("ready", "1 while `/readyz` answers 200.", (), {(): status.not_ready is None})
         yield _gauge(
             "config_ok",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from devplugin.frontends.nri import NriStatus
 from devplugin.model import Condition, InputError, NvmlState
 from devplugin.model.errors import decode_json
 from devplugin.node.allocations import Allocation
@@ -99,6 +100,8 @@ class PluginStatus:
     """Oldest first."""
     shadow: list[Comparison] | None = None
     """The running containers, under `serve --shadow`."""
+    nri: NriStatus | None = None
+    """None without `--nri-socket`."""
 
 
 class LiveState(msgspec.Struct, frozen=True):

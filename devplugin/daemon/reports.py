@@ -49,7 +49,8 @@ async def start(core: Core, sockets: Sequence[socket.socket]) -> Commands:
         warnings.append(publishing.warnings)
         jobs.start("the publishing", partial(publishing.run, options.state_dir))
 
-    view = View(core.node, core.store, core.front_end, core.source, jobs, warnings)
+    nri = core.nri.status if core.nri else None
+    view = View(core.node, core.store, core.front_end, core.source, jobs, warnings, nri)
     metrics.add_gauges(view.status, options.expose_pod_names)
     if sockets:
         routes = monitoring.routes(metrics.registry, view.not_ready, reporter.flush)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from devplugin.daemon.protocol import DeviceStatus, LiveState, PluginStatus, ResourceStatus
 from devplugin.daemon.shadow import Shadow
 from devplugin.frontends.deviceplugin.plugin import DevicePlugin
+from devplugin.frontends.nri import NriStatus
 from devplugin.model.snapshot import HELD_ELSEWHERE
 from devplugin.node.config_source import ConfigSource
 from devplugin.node.state import Node, NodeState
@@ -25,6 +26,7 @@ class View:
     jobs: Supervisor
     warnings: Sequence[Callable[[], Iterable[str]]]
     """Of the parts that have any besides the node's."""
+    nri: Callable[[], NriStatus] | None
 
     def not_ready(self) -> str | None:
         state = self.node.state
@@ -33,6 +35,7 @@ class View:
 
     def status(self) -> PluginStatus:
         state, front_end = self.node.state, self.front_end
+        nri = self.nri() if self.nri else None
         return PluginStatus(
             not_ready=self.not_ready(),
             config_source=self.source.current.source,
@@ -52,7 +55,9 @@ class View:
                     for c in state.config.health.ignore
                 ),
                 *(warning for of_part in self.warnings for warning in of_part()),
+                *([nri.trouble] if nri and nri.trouble else []),
             ],
+            nri=nri,
             shadow=front_end.comparisons if isinstance(front_end, Shadow) else None,
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Set
 
 from devplugin.config import Config
-from devplugin.edits import gpus, nics
+from devplugin.edits import gpus, locality, nics
 from devplugin.edits.grant import Grant, describe_grant
 from devplugin.edits.values import ContainerEdits, DeviceNode, Mount
 from devplugin.model import Snapshot
@@ -16,4 +16,5 @@ def edits_for(
 ) -> ContainerEdits:
     """The edits for one grant. `resolvable` has the CDI names that the host has specs for."""
     of_gpus = gpus.edits_for(grant, snapshot, config.gpus.handover, resolvable)
-    return of_gpus | nics.edits_for(grant, snapshot, config, resolvable)
+    of_nics = nics.edits_for(grant, snapshot, config, resolvable)
+    return of_gpus | of_nics | locality.edits_for(grant, snapshot)

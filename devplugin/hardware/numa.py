@@ -5,19 +5,28 @@ from pathlib import Path
 
 from devplugin.hardware import sysfs
 from devplugin.model import InputError
-from devplugin.model.numa import NumaNode
+from devplugin.model.numa import NumaNode, parse_cpu_list
 
-_MAX_CPUS = 1 << 16
+_NODES = "devices/system/node"
 
 
 def read_numa_nodes(root: Path) -> list[NumaNode]:
     """Lists the NUMA nodes in order of ID. Raises InputError unless each can be read whole."""
-    folder = root / "devices/system/node"
-    paths = [path for path in sysfs.entries(folder) if re.fullmatch(r"node[0-9]+", path.name)]
+    paths = _folders(root).values()
     nodes = [_node(path, len(paths)) for path in paths]
     if not any(node.cpus for node in nodes):
-        raise InputError(f"{folder}: no NUMA node with a CPU; check --sysfs-root")
+        raise InputError(f"{root / _NODES}: no NUMA node with a CPU; check --sysfs-root")
     return nodes
+
+
+def read_node_cpus(root: Path) -> dict[int, frozenset[int]]:
+    """The CPUs of each NUMA node that can be read."""
+    return {node: cpus_of(path) for node, path in _folders(root).items()}
+
+
+def _folders(root: Path) -> dict[int, Path]:
+    paths = sysfs.entries(root / _NODES)
+    return {int(path.name[4:]): path for path in paths if re.fullmatch(r"node[0-9]+", path.name)}
 
 
 def _node(path: Path, count: int) -> NumaNode:
@@ -45,12 +54,7 @@ def cpus_of(path: Path) -> frozenset[int]:
     names = sysfs.names(path)
     if "cpulist" not in names:  # it is the better source, as an offline CPU keeps its link
         return frozenset(int(name[3:]) for name in names if re.fullmatch(r"cpu[0-9]+", name))
-    spans = re.findall(r"(\d+)(?:-(\d+))?", sysfs.attribute(path / "cpulist"))
-    return frozenset(
-        cpu
-        for first, last in spans
-        for cpu in range(int(first), min(int(last or first) + 1, _MAX_CPUS))
-    )
+    return parse_cpu_list(sysfs.attribute(path / "cpulist"))
 
 
 def _hugepages(kib: int) -> str:

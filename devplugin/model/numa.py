@@ -1,11 +1,31 @@
 """NUMA nodes, what the kubelet ties to them, and the settings of its topology manager."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Set
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from devplugin.model.pods import PodName
+
+_MAX_CPUS = 1 << 16
+
+
+def parse_cpu_list(text: str) -> frozenset[int]:
+    """The CPUs in a list such as `0-47,96-143`."""
+    spans = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", text)
+    return frozenset(
+        cpu
+        for first, last in spans
+        for cpu in range(int(first), min(int(last or first) + 1, _MAX_CPUS))
+    )
+
+
+def cpu_list(cpus: Set[int]) -> str:
+    """Spells CPUs as sysfs does, and as `taskset -c` takes them."""
+    firsts = sorted(cpu for cpu in cpus if cpu - 1 not in cpus)
+    lasts = sorted(cpu for cpu in cpus if cpu + 1 not in cpus)
+    return ",".join(f"{a}-{b}" if a < b else f"{a}" for a, b in zip(firsts, lasts, strict=True))
 
 
 class TopologyManager(Struct, frozen=True, kw_only=True):

@@ -1,12 +1,14 @@
 """What the hardware says at one moment, and the verdict that `health` gives on a device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from devplugin.model.devices import Device, Gpu
 from devplugin.model.machine import Machine
+from devplugin.model.numa import parse_cpu_list
 
 UnixTime = Annotated[float, Meta(ge=0, lt=1 << 36)]
 """When decoded, it is one that a date can show and the node's report can carry."""
@@ -101,6 +103,18 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """Why the GPUs cannot be watched, once that has outlasted its grace."""
     blind_to_nics: str | None = None
     """The same of the NICs."""
+    node_cpus: Mapping[int, frozenset[int]] = field(default_factory=dict)
+    """This host's CPUs, by NUMA node."""
+
+    def cpus_near(self, gpus: Iterable[Device]) -> frozenset[int]:
+        """The CPUs of these GPUs' NUMA nodes. Empty unless they are known for every one."""
+        found = []
+        for gpu in gpus:
+            of_node = None if gpu.numa_node is None else self.node_cpus.get(gpu.numa_node)
+            own = parse_cpu_list(gpu.cpu_affinity or "") if isinstance(gpu, Gpu) else None
+            # A description is believed first. Otherwise a cloud's XML may have corrected the node.
+            found.append((own or of_node) if self.described else (of_node or own))
+        return frozenset[int]().union(*filter(None, found)) if all(found) else frozenset()
 
 
 class Condition(Struct, frozen=True, kw_only=True):

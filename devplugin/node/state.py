@@ -100,9 +100,10 @@ class Node:
         state_store: StateStore,
         timeouts: NodeTimeouts,
         nccl_tree: NcclTree | None,
+        node_cpus: Mapping[int, frozenset[int]] | None = None,
     ) -> None:
         self._store, self._state_store, self._timeouts = store, state_store, timeouts
-        self._nccl_tree = nccl_tree
+        self._nccl_tree, self._node_cpus = nccl_tree, node_cpus or {}
         self._tracker = Tracker(state_store.faults, state_store.boot_id)
         self._subscribers: list[Callable[[NodeState, NodeState], None]] = []
 
@@ -133,9 +134,13 @@ class Node:
         self._publish()
 
     def observe(self, snapshot: Snapshot) -> None:
+        snapshot = replace(snapshot, node_cpus=self._node_cpus)
         self._snapshot, self._discovered = overlay(snapshot, self._nccl_tree), True
         self._rebuild()
         self._observed.notify()
+
+    async def until_discovered(self) -> None:
+        await self._observed.until(lambda: self._discovered)
 
     async def until_confirmed(self, seconds: float) -> None:
         """Waits at most this long while the machine is only remembered."""

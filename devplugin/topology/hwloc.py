@@ -14,6 +14,7 @@ from typing import NamedTuple
 from devplugin.model import Device, Distance, Gpu, Machine, Nic
 from devplugin.model.devices import pci_address, pci_distance
 from devplugin.model.machine import check_count, check_name
+from devplugin.model.numa import cpu_list
 from devplugin.topology.elements import Element, check_devices
 from devplugin.topology.overlay import FLAT, is_flat
 
@@ -162,9 +163,8 @@ def _numa_node(device: _Object, nodes_with_cpus: int) -> int | None:
 
 def _cpu_list(cpus: Element) -> str | None:
     """An object's CPUs, spelled like `0-47,96-143`."""
-    runs = re.finditer("1+", f"{_bitmap(cpus, 'cpuset'):b}"[::-1])
-    spans = ((run.start(), run.end() - 1) for run in runs)
-    return ",".join(f"{low}-{high}" if high > low else f"{low}" for low, high in spans) or None
+    bits = reversed(f"{_bitmap(cpus, 'cpuset'):b}")
+    return cpu_list({cpu for cpu, bit in enumerate(bits) if bit == "1"}) or None
 
 
 def _is_gpu(function: Element) -> bool:

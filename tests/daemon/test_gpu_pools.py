@@ -106,6 +106,8 @@ async def test_mps_replicas_are_healthy_only_while_the_daemon_serves():
                 got = await n.allocate({SHARED: 1})
                 inside = "/mps/nvidia.com/gpu.shared/pipe"
                 assert got.env == {
+                    "DEVPLUGIN_GPUS": "GPU0",
+                    "DEVPLUGIN_NUMA_NODES": "0",
                     "NVIDIA_VISIBLE_DEVICES": "GPU0",
                     "CUDA_MPS_PIPE_DIRECTORY": inside,
                 }

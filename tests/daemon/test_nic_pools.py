@@ -62,7 +62,12 @@ async def test_without_a_spec_a_near_pool_gives_all_and_lists_none(order):
     config = {"nics": {"pools": POOL | {"near": True}}}
     async with bench("hgx-h100", config) as n, n.serving(Snapshot(machine=n.machine), api=False):
         got = await n.allocate({GPU: 2, NIC: 1}, order)
-        assert (len(uverbs(got)), list(got.env)) == (10, ["NVIDIA_VISIBLE_DEVICES"])
+        assert len(uverbs(got)) == 10
+        assert got.env.keys() == {
+            "NVIDIA_VISIBLE_DEVICES",
+            "DEVPLUGIN_GPUS",
+            "DEVPLUGIN_NUMA_NODES",
+        }
 
 
 @pytest.mark.parametrize("mode", [{}, {"mode": "shared", "shares": 2}, POOL])

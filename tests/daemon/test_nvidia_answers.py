@@ -47,6 +47,8 @@ async def test_they_differ_only_where_the_docs_say(corpus, case):
         answer = pb.AllocateResponse.FromString(await client.call("Allocate", request))
     [ours] = MessageToDict(answer)["containerResponses"]
     [expected] = theirs["response"]["containerResponses"]
+    assert ours["envs"].pop("DEVPLUGIN_GPUS") and ours["envs"].pop("DEVPLUGIN_NUMA_NODES")
+    expected.setdefault("envs", {})
     if case == "index":
         expected["envs"]["NVIDIA_VISIBLE_DEVICES"] = "0,1"  # their order varies
     elif case == "extras":

@@ -20,6 +20,9 @@ async def test_a_discovered_node_hands_over_devices_and_stops_cleanly(tmp_path):
         ]  # fmt: skip
         got = (await n.kubelet.admit(pod("p", container(gpus=1, nics=1))))["main"]
         assert got.env == {
+            "DEVPLUGIN_GPUS": got.env["NVIDIA_VISIBLE_DEVICES"],
+            "DEVPLUGIN_NUMA_NODES": "3",
+            "DEVPLUGIN_CPUS": "24-31",
             "NVIDIA_VISIBLE_DEVICES": machine.gpus[0].id,
             "DEVPLUGIN_RDMA_DEVICES": "mlx5_0",
             "NCCL_IB_HCA": "=mlx5_0",

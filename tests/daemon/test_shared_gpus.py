@@ -68,6 +68,8 @@ async def test_memory_goes_to_the_tightest_fit_and_the_container_is_told_its_sha
         assert len(await n.kubelet.wait_for(GPU)) == 6
         assert [await gpus(n, {MEMORY: size}) for size in (50, 60, 15)] == ["GPU6", "GPU7", "GPU7"]
         assert (await n.allocate({MEMORY: 20, NIC: 1})).env == {
+            "DEVPLUGIN_GPUS": "GPU6",
+            "DEVPLUGIN_NUMA_NODES": "1",
             "NVIDIA_VISIBLE_DEVICES": "GPU6",
             "DEVPLUGIN_GPU_MEMORY_MIB": "20480",
             "DEVPLUGIN_GPU_MEMORY_FRACTION": "0.25",
@@ -138,7 +140,7 @@ async def test_a_presumed_spec_never_leaves_a_container_without_its_list_of_gpus
         await n.allocate({NIC: 1})  # by now the watch has the waiting pod
         n.kubelet.list_gone = True
         answer = await n.kubelet.registry.clients[GPU].allocate(["GPU0"])
-        assert answer.env == {"NVIDIA_VISIBLE_DEVICES": "GPU0"}
+        assert answer.env["NVIDIA_VISIBLE_DEVICES"] == answer.env["DEVPLUGIN_GPUS"] == "GPU0"
 
 
 @pytest.mark.parametrize("order", [(GPU, MEMORY), (MEMORY, GPU)])

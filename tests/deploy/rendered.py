@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/devplugin"
 OPERATOR = yaml.safe_load((ROOT / "deploy/presets/gpu-operator.yaml").read_text())
 ROCE = yaml.safe_load((ROOT / "deploy/examples/roce/values.yaml").read_text())
+NRI = yaml.safe_load((ROOT / "deploy/examples/nri/values.yaml").read_text())
 DEVINFO = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 STAGES = {"stages": {"tenants": '\n  # {{ "é" }}\nclass A:\n\tpass\n\n', "empty": ""}}
 ON = {"enabled": True}
@@ -355,3 +356,16 @@ def test_no_mps_daemon_starts_for_a_config_that_the_plugin_refuses(wrong):
     pools = [pool | wrong, pool] if "mode" in wrong else [pool | wrong]
     refused = helm({"mps": {"daemon": "chart"}} | other(gpus={"pools": pools}))
     assert "configs.other: an MPS pool must" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "is_on"), [({}, False), (NRI, True), (NRI | {"shadow": True}, False)]
+)
+def test_only_a_plugin_that_uses_nri_gets_its_folder_and_the_hosts_processes(values, is_on):
+    objects = render(**values, doctor=ON)
+    pod = objects["DaemonSet", "devplugin"]["spec"]["template"]["spec"]
+    folders = [volume.get("hostPath", {}).get("path") for volume in pod["volumes"]]
+    variables = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+    assert pod.get("hostPID", False) == ("/var/run/nri" in folders) == is_on
+    assert variables.get("DEVPLUGIN_NRI_SOCKET") == ("/host/nri/nri.sock" if is_on else None)
+    assert "/nri" not in json.dumps(objects["DaemonSet", "devplugin-doctor"])

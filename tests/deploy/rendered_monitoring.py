@@ -64,6 +64,7 @@ FAULTS = [
     ("DevpluginGpusUnwatched", nvml("stalled") | NOT_READY),
     ("DevpluginNotReady", nvml("unavailable") | NOT_READY),
     ("DevpluginConfigRefused", of_pods("devplugin_config_ok", ZERO)),
+    ("DevpluginNriDisconnected", of_pods("devplugin_nri_connected", ZERO)),
     ("DevpluginFallingBack", fallbacks(Cause.NO_POD_RESOURCES, 4)),
     ("DevpluginFallingBack", fallbacks(Cause.STRATEGY_FAILED, 4)),
     ("DevpluginFallingBack", fallbacks(Cause.STRATEGY_OVERRAN, 4)),

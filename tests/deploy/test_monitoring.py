@@ -8,6 +8,7 @@ import yaml
 
 from devplugin.daemon.metrics import Metrics
 from devplugin.daemon.protocol import DeviceStatus, PluginStatus, ResourceStatus
+from devplugin.frontends.nri import NriStatus
 from devplugin.model import Condition, NvmlState
 from tests.test_docs import ROOT, anchors
 
@@ -49,6 +50,7 @@ def served():
         resources=[resource],
         devices=devices,
         warnings=[],
+        nri=NriStatus(),
     )
     counts = Metrics()
     counts.add_gauges(lambda: status, pod_names=True)

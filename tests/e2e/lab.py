@@ -54,9 +54,13 @@ def kubelet_log():
     return Path(os.environ["LAB"], "logs/kubelet.log").read_text(errors="replace")
 
 
-def start_kubelet(policy="none", scope="container"):
+def restart_containerd():
+    run(_SCRIPT, "restart-containerd")
+
+
+def start_kubelet(policy="none", scope="container", cpus="none"):
     """In the place of the last one, whether that still runs or not."""
-    run(_SCRIPT, "restart-kubelet", policy, scope)
+    run(_SCRIPT, "restart-kubelet", policy, scope, cpus)
 
 
 def _lists_heard():
@@ -64,31 +68,36 @@ def _lists_heard():
     return Counter(re.findall(r'Processed device updates for resource" resourceName="(.*?)"', log))
 
 
+def _devices(node_status):
+    return {name: count for name, count in node_status["allocatable"].items() if "/" in name}
+
+
 class Kubelet:
     def __init__(self, cluster):
         self._cluster = cluster
-        self._topology_manager = "none", "container"
+        self._policies = "none", "container", "none"
 
-    def use(self, policy="none", scope="container"):
-        if self._topology_manager != (policy, scope):
-            self.restart(policy, scope)
+    def use(self, policy="none", scope="container", cpus="none"):
+        """These policies of the topology manager and the CPU manager."""
+        if self._policies != (policy, scope, cpus):
+            self.restart(policy, scope, cpus)
 
-    def restart(self, policy="none", scope="container"):
+    def restart(self, policy="none", scope="container", cpus="none"):
         """Returns once the new kubelet itself has reported all that the old one offered."""
-        offered = self._cluster.node_status()["allocatable"]
+        offered = _devices(self._cluster.node_status())
         with _api_server_paused():
             heard = _lists_heard()
-            start_kubelet(policy, scope)
-            served = {name for name, count in offered.items() if "/" in name and count != "0"}
+            start_kubelet(policy, scope, cpus)
+            served = {name for name, count in offered.items() if count != "0"}
             until(lambda: served <= (_lists_heard() - heard).keys(), "the plugin to register")
-        self._topology_manager = policy, scope
+        self._policies = policy, scope, cpus
         last_word = condition(self._cluster.node_status(), "Ready")["lastHeartbeatTime"]
 
         def back():
             status = self._cluster.node_status()
             ready = condition(status, "Ready")
             fresh = ready["status"] == "True" and ready["lastHeartbeatTime"] != last_word
-            return fresh and status["allocatable"] == offered
+            return fresh and _devices(status) == offered
 
         until(back, "the kubelet to offer the devices again")
         # For a pod in its very first list, the kubelet still counts deleted pods' devices as held.

@@ -2,7 +2,8 @@ import json
 import re
 
 from devplugin.config import loads
-from devplugin.edits import ContainerEdits, Grant, Mount, edits_for
+from devplugin.edits import ContainerEdits, Grant, Mount
+from devplugin.edits.gpus import edits_for
 from devplugin.model import Snapshot
 from devplugin.model.snapshot import IMEX_CHANNEL
 from devplugin.resources import build_resources
@@ -20,7 +21,7 @@ def edits_with(settings, machine=HGX, resolvable=(), nodes=(), **gpus):
     resource, offered = next(iter(build_resources(snapshot, config).placeable.items()))
     entries = list(offered.entries.values())[:2]
     grant = Grant(resource=resource, gpus=entries, all_gpus=entries)
-    return edits_for(grant, snapshot, config, frozenset(resolvable))
+    return edits_for(grant, snapshot, config.gpus.handover, frozenset(resolvable))
 
 
 def paths(answer):

@@ -26,7 +26,7 @@ spec:
     - name: main
       image: busybox:1.37
       command: [sh, -c, 'echo "$NCCL_IB_HCA $PCIDEVICE_RDMA_ROCE"; ip address']
-      securityContext:
+      securityContext:  # not needed with NRI (docs/nri.md)
         capabilities:
           add: [IPC_LOCK]
       resources:

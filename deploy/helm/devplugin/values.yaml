@@ -79,6 +79,12 @@ multus:
   always: false
   devinfoDir: /var/run/k8s.cni.cncf.io/devinfo/dp
 
+# Sets locked memory and near CPUs through the container runtime, as each config's `nri` says
+# (docs/nri.md). The socket is root on the node, and the pod also joins the host's PID namespace.
+nri:
+  enabled: false
+  socket: /var/run/nri/nri.sock
+
 # For configs with a pool of `mode: mps` (docs/sharing.md). Such a config needs `daemon`: `chart` runs
 # NVIDIA's MPS control daemon, privileged, on that config's nodes; `external` leaves that to you.
 mps:

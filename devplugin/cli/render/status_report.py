@@ -46,6 +46,8 @@ def _summary(status: PluginStatus, width: int) -> Iterator[Text]:
         yield from hanging(f"{r.name}: ", counts + mode + strategy, width)
     if status.nvml:
         yield Text(f"NVML: {status.nvml}")
+    if status.nri:
+        yield from hanging("NRI: ", status.nri.runtime or "not connected", width)
     yield from hanging("Config: ", status.config_source, width)
     if status.config_error:
         yield from hanging("Config refused: ", status.config_error, width)

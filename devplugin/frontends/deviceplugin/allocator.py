@@ -6,7 +6,7 @@ An error from either fails the pod for good, and a stall blocks every admission 
 import time
 from collections.abc import Callable, Iterable, Sequence, Set
 
-from devplugin.edits import ContainerEdits, describe_grant, edits_for
+from devplugin.edits import ContainerEdits, describe_grant, edits_for, nri
 from devplugin.frontends import Allocated, Answers, Decided, Denied
 from devplugin.frontends.deviceplugin.identify import Identified, Identifier
 from devplugin.frontends.deviceplugin.sequence import Admission
@@ -37,9 +37,10 @@ class Allocator:
         answers: Answers,
         timeouts: NodeTimeouts,
         served: Callable[[], Set[str]],
+        for_nri: bool = False,
     ) -> None:
         """`served` gives the resources that the kubelet is watching through us."""
-        self._served = served
+        self._served, self._for_nri = served, for_nri
         self._node, self._store, self._identifier = node, store, identifier
         self._sandbox, self._answers, self._timeouts = sandbox, answers, timeouts
         self._admission: Admission | None = None
@@ -106,6 +107,8 @@ class Allocator:
         along = companions(state.resources, container, holds)
         grant = describe_grant(state.resources, container, holds, along, resource, devices)
         edits = edits_for(grant, state.snapshot, state.config, state.cdi_names or frozenset())
+        if self._for_nri:
+            edits |= nri.annotated(grant)
 
         uid = container.pod_spec.uid if container.pod_spec else None
         extra_nics = frozenset(nic.id for nic in grant.nics) - {each.device.id for each in devices}

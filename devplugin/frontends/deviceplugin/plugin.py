@@ -38,10 +38,12 @@ class DevicePlugin:
         answers: Answers,
         idle_gate: IdleGate,
         timeouts: NodeTimeouts,
+        for_nri: bool,
     ) -> None:
+        """With `for_nri`, each grant is annotated for the NRI plugin."""
         self._node, self._identifier = node, Identifier(store, pods, timeouts)
         allocator = Allocator(
-            node, store, self._identifier, sandbox, answers, timeouts, self._served
+            node, store, self._identifier, sandbox, answers, timeouts, self._served, for_nri
         )
         self.endpoints = Endpoints(kubelet_dir, allocator, idle_gate)
         node.subscribe(self._advertise)

@@ -12,6 +12,7 @@ from typing import Literal, TypeVar
 
 from devplugin.config import Config
 from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.frontends.nri import NriStatus
 from devplugin.hardware import HardwareTimeouts, Roots, discover
 from devplugin.hardware.cuda import SYSTEM_NOT_READY, CudaStart
 from devplugin.kube import Api
@@ -54,6 +55,8 @@ class DoctorOptions:
     nccl_tree: NcclTree | None = None
     kubelet_dir: Path
     state_dir: Path
+    nri: Callable[[], NriStatus | None] = lambda: None
+    """Asks the running plugin."""
     config_map: tuple[str, str] | None = None
     """The namespace and name of the plugin's ConfigMap."""
     cuda: Literal["free", "all", "none"] = "free"
@@ -157,6 +160,7 @@ async def gather(
     )
     brief_s = min(seconds, _KUBERNETES_SECONDS)
     permissions = await kubernetes.permissions(api, options.config_map, brief_s)
+    nri = await _read("the plugin's status", options.nri, seconds)
     # Last, so that it is fresh when CUDA starts.
     holders = out_of_reach or await kubernetes.holders(
         machine, options.kubelet_dir, options.state_dir, brief_s
@@ -177,6 +181,7 @@ async def gather(
         permissions=permissions,
         holders=holders,
         cuda=UnknownFact("not tried yet"),
+        nri=nri,
     )
     return replace(facts, cuda=known_cuda or await _try_cuda(facts, options))
 

@@ -6,6 +6,7 @@ from ipaddress import IPv6Address
 from typing import TypeVar
 
 from devplugin.config import Config
+from devplugin.frontends.nri import NriStatus
 from devplugin.hardware.cuda import CudaStart
 from devplugin.hardware.pci import PcieFunction
 from devplugin.model import Distance, Gpu, Machine, Nic, NvmlState, Snapshot
@@ -152,6 +153,8 @@ class Facts:
     permissions: Mapping[tuple[str, str], bool] | UnknownFact
     """Whether the API server allows each resource and verb."""
     cuda: CudaTrial | UnknownFact
+    nri: NriStatus | UnknownFact | None
+    """As the running plugin tells it. None if there is none, or it does not use NRI."""
 
     @property
     def machine(self) -> Machine:

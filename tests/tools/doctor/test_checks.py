@@ -9,6 +9,7 @@ import yaml
 from msgspec import Struct, structs
 
 from devplugin.config import loads
+from devplugin.frontends.nri import NriStatus
 from devplugin.model import LinkLayer, Machine, Port, Vitals
 from devplugin.resources import build_resources
 from devplugin.strategy.registry import Strategies
@@ -167,6 +168,8 @@ CASES = [
      part("kernel", dev_nodes=frozenset(["infiniband/uverbs1"]))),
     ("rdma.device-nodes", "warn", "limits", IN_JOB, part("kernel", dev_nodes=frozenset())),
     ("rdma.device-nodes", "warn", "rdma_ucm", part("snapshot", rdma_cm=False)),
+    ("rdma.memlock", "warn", "4 KiB", given(nri=NriStatus(connected=True, memlock_bytes=4096))),
+    ("kube.nri", "warn", "not connected", given(nri=NriStatus(trouble="not connected; enable it"))),
     ("rdma.memlock", "fail", "64 KiB", given(memlock=Memlock(limit=65536))),
     ("rdma.memlock", "warn", "pods inherit", given(memlock=Memlock(limit=65536), in_pod=True)),
     ("rdma.netns", "warn", "rdma/hca", part("kernel", rdma_netns_shared=False)),
@@ -272,7 +275,7 @@ def test_a_sound_machine_passes(sound):
     assert troubles(sound) == {}
     assert {check for check, result in results(sound).items() if result.status == "skipped"} == {
         *("net.socket-ifname", "gpudirect.gdrdrv", "gpu.fabric", "gpu.imex"),
-        *("kube.permissions", "kube.dev-char"),
+        *("kube.permissions", "kube.nri", "kube.dev-char"),
     }
 
 
@@ -291,9 +294,14 @@ def test_no_built_in_machine_is_blamed_for_its_shape(sound, name):
     assert troubles(facts) == {}
 
 
+def test_the_runtimes_own_memlock_limit_is_no_fault_while_nri_lifts_it(sound):
+    low = given(memlock=Memlock(limit=65536, runtime="containerd"))
+    assert troubles(apply(sound, low, given(nri=NriStatus(connected=True)))) == {}
+
+
 def test_no_fact_that_is_unknown_makes_a_check_find_fault(sound):
     names = "kernel memlock ports pcie interfaces addresses plugin_folder holders permissions cuda"
-    for name in names.split():
+    for name in [*names.split(), "nri"]:
         facts = replace(sound, **{name: UnknownFact("it hangs")})
         assert troubles(facts) == {}
         assert any("it hangs" in text(result) for result in results(facts).values())

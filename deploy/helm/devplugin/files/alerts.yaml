@@ -58,6 +58,13 @@ groups:
         annotations:
           summary: The plugin on {{ $labels.node }} refused its config and runs an earlier one.
           runbook_url: docs/troubleshooting.md#devpluginconfigrefused
+      - alert: DevpluginNriDisconnected
+        expr: max by (node) (devplugin_nri_connected) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Containers on {{ $labels.node }} start without their locked memory and near CPUs.
+          runbook_url: docs/troubleshooting.md#devpluginnridisconnected
       # The counter counts calls, two for a pod with GPUs and NICs. So this bears one such pod, and
       # three without a spec, which may be static.
       - alert: DevpluginFallingBack

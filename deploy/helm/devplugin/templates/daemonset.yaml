@@ -10,8 +10,10 @@
 {{- $gpuSpecs := and .Values.gpuOperator.enabled (not .Values.shadow) -}}
 {{- $publish := include "devplugin.publish" . | fromJson -}}
 {{- $kubeletConfig := and (or $publish.report $publish.topology) (not .Values.publish.topologyManager.policy) -}}
-{{- /* Even a built-in machine's zones have the host's CPUs and memory. */ -}}
-{{- $numaNodes := and $publish.topology (not $hardware) -}}
+{{- $nri := and (.Values.nri).enabled (not .Values.shadow) -}}
+{{- $nriSocket := (.Values.nri).socket | default "/var/run/nri/nri.sock" -}}
+{{- /* Even a built-in machine's NUMA nodes have the host's CPUs and memory. */ -}}
+{{- $numaNodes := and (or $publish.topology $nri) (not $hardware) -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -47,6 +49,10 @@ spec:
       priorityClassName: {{ quote . }}
       {{- end }}
       {{- include "devplugin.nodePod" . | nindent 6 }}
+      {{- if $nri }}
+      # To see whether the runtime may raise a limit. If it may not, a container would crash-loop.
+      hostPID: true
+      {{- end }}
       {{- if $gpuSpecs }}
       initContainers:
         - name: gpu-specs
@@ -85,6 +91,9 @@ spec:
             - {name: DEVPLUGIN_LOG_LEVEL, value: {{ .Values.logLevel }}}
             {{- if .Values.shadow }}
             - {name: DEVPLUGIN_SHADOW, value: "true"}
+            {{- end }}
+            {{- if $nri }}
+            - {name: DEVPLUGIN_NRI_SOCKET, value: {{ print "/host/nri/" (base $nriSocket) | quote }}}
             {{- end }}
             {{- with $cdiDirs }}
             - {name: DEVPLUGIN_CDI_DIR, value: {{ join ":" . | quote }}}
@@ -146,6 +155,9 @@ spec:
             {{- range $i, $dir := $cdiDirs }}
             - {name: cdi-{{ $i }}, mountPath: {{ quote $dir }}, readOnly: {{ not (and $needs.writeCdi (eq $dir (last $cdiDirs))) }}}
             {{- end }}
+            {{- if $nri }}
+            - {name: nri, mountPath: /host/nri, readOnly: true}
+            {{- end }}
             {{- if $needs.multus }}
             - {name: devinfo, mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp}
             {{- end }}
@@ -168,6 +180,10 @@ spec:
         {{- range $i, $dir := $cdiDirs }}
         - name: cdi-{{ $i }}
           hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $nri }}
+        - name: nri
+          hostPath: {path: {{ dir $nriSocket | quote }}, type: DirectoryOrCreate}
         {{- end }}
         {{- if $needs.multus }}
         - name: devinfo

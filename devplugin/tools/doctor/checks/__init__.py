@@ -162,6 +162,7 @@ CHECKS = (
         "A permission of the chart's that these credentials lack.",
     ),
     Check("kube.rivals", kubernetes.rivals, "Another plugin with one of our resource names."),
+    Check("kube.nri", kubernetes.nri, "A plugin that cannot adjust containers as it is told to."),
     Check("kube.dev-char", kubernetes.char_links, "NVIDIA's nodes without links in `/dev/char`."),
     Check(
         "plugin.warnings",

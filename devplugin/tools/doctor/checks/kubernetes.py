@@ -43,6 +43,15 @@ def permissions(facts: Facts) -> Findings:
     yield ok("these credentials may do what the plugin needs, publishing aside")
 
 
+def nri(facts: Facts) -> Findings:
+    if (status := need(facts.nri)) is None:
+        raise NotApplicable("no plugin runs here with --nri-socket")
+    if status.trouble:
+        seen, _, cure = status.trouble.rpartition("; ")
+        yield warn(seen, cure)
+    yield ok(f"the plugin is connected to {status.runtime}")
+
+
 def rivals(facts: Facts) -> Findings:
     """Looks for another plugin with one of our resource names.
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from ipaddress import IPv6Address
 
+from devplugin.frontends.nri import NriStatus
 from devplugin.health import findings as health
 from devplugin.model import Nic, Port
 from devplugin.tools.doctor.facts import Facts, Kernel, UnknownFact, need
@@ -170,6 +171,12 @@ def device_nodes(facts: Facts) -> Findings:
 
 def memlock(facts: Facts) -> Findings:
     facts.nics()
+    if isinstance(nri := facts.nri, NriStatus) and nri.connected:
+        if nri.memlock_bytes is not None and nri.memlock_bytes < _ENOUGH_MEMLOCK:
+            seen = f"NRI lets a container with a NIC lock only {nri.memlock_bytes >> 10} KiB"
+            yield warn(seen, "raise nri.memlockMiB, and the runtime's limit if that is what binds")
+        yield ok("NRI lets a container with a NIC lock enough memory")
+        return
     found = need(facts.memlock)
     whose = found.runtime or ("this pod" if facts.in_pod else "this process")
     if found.limit is None or found.limit >= _ENOUGH_MEMLOCK:
@@ -177,7 +184,7 @@ def memlock(facts: Facts) -> Findings:
         return
     seen = f"{whose} may lock only {found.limit >> 10} KiB"
     if found.runtime or facts.in_pod:
-        cure = "give RDMA pods IPC_LOCK, or set LimitMEMLOCK=infinity in the runtime's systemd unit"
+        cure = "turn NRI on, give RDMA pods IPC_LOCK, or run the runtime with LimitMEMLOCK=infinity"
         yield warn(f"{seen}; pods inherit the runtime's limit", cure)
     else:
         cure = "raise `ulimit -l`, in /etc/security/limits.conf or with LimitMEMLOCK=infinity"
