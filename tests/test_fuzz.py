@@ -10,6 +10,7 @@ import json
 import os
 import random
 import re
+import struct
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -32,6 +33,7 @@ from devplugin.extender.cache import ClusterCache, NodeManifest
 from devplugin.extender.judging import verdicts
 from devplugin.extender.summary import summarise
 from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.frontends.nri import nri_pb2, ttrpc
 from devplugin.hardware import numa, pci, rdma
 from devplugin.health import Tracker
 from devplugin.kube import podresources, podresources_pb2
@@ -432,6 +434,22 @@ def cdi(path):
     sendable(CdiSpecs([path.parent]).names())
 
 
+def nri_stream(path):
+    async def read():
+        reader, writer = asyncio.StreamReader(), mock.Mock(drain=mock.AsyncMock())
+        reader.feed_data(path.read_bytes())
+        reader.feed_eof()
+        with contextlib.suppress(EOFError):
+            await ttrpc.Connection(reader, writer).serve(nri_pb2.Call(), lambda *_: b"")
+
+    asyncio.run(read())
+
+
+def nri_frame(channel, message):
+    body = message.SerializeToString()
+    return struct.pack(">IIIIBB", channel, 10 + len(body), len(body), 1, channel, 0) + body
+
+
 READERS = {
     "config": Row(
         config, [*and_as_json([*files("released/configs/e*"), *CONFIGS]), VALUES], cases=20
@@ -492,6 +510,11 @@ READERS = {
         control_request,
         [{"type": "Clear", "device": "GPU0"}, {"type": "ReleaseNvml", "seconds": 1}],
         (),
+    ),
+    "NRI stream": Row(
+        nri_stream,
+        [nri_frame(1, nri_pb2.Call(method="Configure")) + nri_frame(2, nri_pb2.Reply())],
+        (ttrpc.ProtocolError, DecodeError),
     ),
     "control reply": Row(control_reply, [STATUS], cases=20),
     "probe baseline": Row(probe_baseline, [PROBED], cases=20),
