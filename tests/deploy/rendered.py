@@ -367,5 +367,7 @@ def test_only_a_plugin_that_uses_nri_gets_its_folder_and_the_hosts_processes(val
     folders = [volume.get("hostPath", {}).get("path") for volume in pod["volumes"]]
     variables = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
     assert pod.get("hostPID", False) == ("/var/run/nri" in folders) == is_on
-    assert variables.get("DEVPLUGIN_NRI_SOCKET") == ("/host/nri/nri.sock" if is_on else None)
+    assert variables.get("DEVPLUGIN_NRI_SOCKET") == (
+        "/host/var/run/nri/nri.sock" if is_on else None
+    )
     assert "/nri" not in json.dumps(objects["DaemonSet", "devplugin-doctor"])

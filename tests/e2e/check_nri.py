@@ -90,7 +90,11 @@ def test_a_pod_cannot_forge_a_grant_but_can_opt_out(plugin, pods):
 def test_a_container_that_requests_more_cpus_than_are_near_keeps_them_all(plugin, pods):
     greedy = container(gpus=1)
     greedy["resources"]["requests"] = {"cpu": f"{len(EVEN)}001m"}
-    assert seen(plugin, pods.run(greedy))[1] == ALL
+    pod = pods.run(greedy)
+    assert seen(plugin, pod)[1] == ALL
+    pods.delete(pod)
+    as_a_pod = {"requests": greedy["resources"]["requests"]}
+    assert seen(plugin, pods.run(container(gpus=1), resources=as_a_pod))[1] == ALL
 
 
 def test_the_example_runs_under_pod_security_restricted(cluster, plugin, pods):

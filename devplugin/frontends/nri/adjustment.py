@@ -15,7 +15,7 @@ from devplugin.model.numa import cpu_list
 
 UNLIMITED = 2**64 - 1
 _MEMLOCK = "RLIMIT_MEMLOCK"
-_SHARES_PER_CPU = 1024
+_SHARES_PER_CPU, _SHARES_WITHOUT_REQUEST = 1024, 2
 _OPT_OUT = "devplugin/cpus"
 _SEEN = "devplugin/nri:seen"
 """We put this annotation on each container with a grant. No pod can, for it has a colon.
@@ -28,6 +28,12 @@ upgrade, the second finds it and does nothing.
 def wanted_memlock(settings: Nri) -> int:
     """The limit that the config asks for, in bytes."""
     return settings.memlock_mib << 20 if settings.memlock_mib else UNLIMITED
+
+
+def preset_memlock(container: pb.Container) -> int | None:
+    """The limit that a container with a NIC has from elsewhere. It may be another plugin's."""
+    limits = (limit.soft for limit in container.rlimits if limit.type == _MEMLOCK)
+    return next(limits, None) if granted(container.annotations, NICS) else None
 
 
 def adjustment(
@@ -43,15 +49,18 @@ def adjustment(
     if _SEEN in container.annotations or not (gpus or nics):
         return None
     made = pb.ContainerAdjustment(annotations={_SEEN: "true"})
-    if nics and all(limit.type != _MEMLOCK for limit in container.rlimits):
+    if nics and preset_memlock(container) is None:
         made.rlimits.add(type=_MEMLOCK, hard=memlock, soft=memlock)
 
     wants_near = pod.annotations.get(_OPT_OUT, "near").strip().lower() == "near"
     cpu, devices = container.linux.resources.cpu, snapshot.machine.devices
     if settings.cpus == "near" and wants_near and not cpu.cpus and gpus <= devices.keys():
         near = snapshot.cpus_near(devices[gpu] for gpu in gpus)
+        shares = cpu.shares.value
+        if shares <= _SHARES_WITHOUT_REQUEST:  # its pod may have made one for all its containers
+            shares = pod.linux.pod_resources.cpu.shares.value
         # A few may be offline or reserved. If most are, it is more likely we who are confined.
-        fewest = max(1, math.ceil(cpu.shares.value / _SHARES_PER_CPU), len(near) / 2)
+        fewest = max(1, math.ceil(shares / _SHARES_PER_CPU), len(near) / 2)
         if len(cpus := near & usable_cpus) >= fewest:
             made.linux.resources.cpu.cpus = cpu_list(cpus)
     return made

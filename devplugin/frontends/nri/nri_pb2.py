@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!devplugin/frontends/nri/nri.proto\x12\x14nri.pkg.api.v1alpha1\"8\n\x04\x43\x61ll\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"u\n\x05Reply\x12\x32\n\x06status\x18\x01 \x01(\x0b\x32\".nri.pkg.api.v1alpha1.Reply.Status\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x1a\'\n\x06Status\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"A\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"\x87\x01\n\x12SynchronizeRequest\x12.\n\x04pods\x18\x01 \x03(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x33\n\ncontainers\x18\x02 \x03(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"#\n\x13SynchronizeResponse\x12\x0c\n\x04more\x18\x02 \x01(\x08\"{\n\x16\x43reateContainerRequest\x12-\n\x03pod\x18\x01 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x32\n\tcontainer\x18\x02 \x01(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\"T\n\x17\x43reateContainerResponse\x12\x39\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32).nri.pkg.api.v1alpha1.ContainerAdjustment\"\xc2\x01\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x46\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32\x31.nri.pkg.api.v1alpha1.PodSandbox.AnnotationsEntry\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x94\x03\n\tContainer\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x34\n\x05state\x18\x04 \x01(\x0e\x32%.nri.pkg.api.v1alpha1.Container.State\x12\x45\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32\x30.nri.pkg.api.v1alpha1.Container.AnnotationsEntry\x12\x33\n\x05linux\x18\x0b \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxContainer\x12\x32\n\x07rlimits\x18\r \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"I\n\x0eLinuxContainer\x12\x37\n\tresources\x18\x03 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxResources\"\x8d\x02\n\x13\x43ontainerAdjustment\x12O\n\x0b\x61nnotations\x18\x02 \x03(\x0b\x32:.nri.pkg.api.v1alpha1.ContainerAdjustment.AnnotationsEntry\x12=\n\x05linux\x18\x06 \x01(\x0b\x32..nri.pkg.api.v1alpha1.LinuxContainerAdjustment\x12\x32\n\x07rlimits\x18\x07 \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x18LinuxContainerAdjustment\x12\x37\n\tresources\x18\x02 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxResources\"=\n\x0eLinuxResources\x12+\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x1e.nri.pkg.api.v1alpha1.LinuxCPU\"N\n\x08LinuxCPU\x12\x34\n\x06shares\x18\x01 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.OptionalUInt64\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\"\x1f\n\x0eOptionalUInt64\x12\r\n\x05value\x18\x01 \x01(\x04\"7\n\x0bPOSIXRlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!devplugin/frontends/nri/nri.proto\x12\x14nri.pkg.api.v1alpha1\"8\n\x04\x43\x61ll\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"u\n\x05Reply\x12\x32\n\x06status\x18\x01 \x01(\x0b\x32\".nri.pkg.api.v1alpha1.Reply.Status\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x1a\'\n\x06Status\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"A\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"\x87\x01\n\x12SynchronizeRequest\x12.\n\x04pods\x18\x01 \x03(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x33\n\ncontainers\x18\x02 \x03(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"#\n\x13SynchronizeResponse\x12\x0c\n\x04more\x18\x02 \x01(\x08\"{\n\x16\x43reateContainerRequest\x12-\n\x03pod\x18\x01 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x32\n\tcontainer\x18\x02 \x01(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\"T\n\x17\x43reateContainerResponse\x12\x39\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32).nri.pkg.api.v1alpha1.ContainerAdjustment\"\xf8\x01\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x46\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32\x31.nri.pkg.api.v1alpha1.PodSandbox.AnnotationsEntry\x12\x34\n\x05linux\x18\x08 \x01(\x0b\x32%.nri.pkg.api.v1alpha1.LinuxPodSandbox\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x0fLinuxPodSandbox\x12;\n\rpod_resources\x18\x02 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxResources\"\x94\x03\n\tContainer\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x34\n\x05state\x18\x04 \x01(\x0e\x32%.nri.pkg.api.v1alpha1.Container.State\x12\x45\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32\x30.nri.pkg.api.v1alpha1.Container.AnnotationsEntry\x12\x33\n\x05linux\x18\x0b \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxContainer\x12\x32\n\x07rlimits\x18\r \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"I\n\x0eLinuxContainer\x12\x37\n\tresources\x18\x03 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxResources\"\x8d\x02\n\x13\x43ontainerAdjustment\x12O\n\x0b\x61nnotations\x18\x02 \x03(\x0b\x32:.nri.pkg.api.v1alpha1.ContainerAdjustment.AnnotationsEntry\x12=\n\x05linux\x18\x06 \x01(\x0b\x32..nri.pkg.api.v1alpha1.LinuxContainerAdjustment\x12\x32\n\x07rlimits\x18\x07 \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x18LinuxContainerAdjustment\x12\x37\n\tresources\x18\x02 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxResources\"=\n\x0eLinuxResources\x12+\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x1e.nri.pkg.api.v1alpha1.LinuxCPU\"N\n\x08LinuxCPU\x12\x34\n\x06shares\x18\x01 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.OptionalUInt64\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\"\x1f\n\x0eOptionalUInt64\x12\r\n\x05value\x18\x01 \x01(\x04\"7\n\x0bPOSIXRlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -58,29 +58,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATECONTAINERRESPONSE']._serialized_start=706
   _globals['_CREATECONTAINERRESPONSE']._serialized_end=790
   _globals['_PODSANDBOX']._serialized_start=793
-  _globals['_PODSANDBOX']._serialized_end=987
-  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_start=937
-  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_end=987
-  _globals['_CONTAINER']._serialized_start=990
-  _globals['_CONTAINER']._serialized_end=1394
-  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_start=937
-  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_end=987
-  _globals['_CONTAINER_STATE']._serialized_start=1323
-  _globals['_CONTAINER_STATE']._serialized_end=1394
-  _globals['_LINUXCONTAINER']._serialized_start=1396
-  _globals['_LINUXCONTAINER']._serialized_end=1469
-  _globals['_CONTAINERADJUSTMENT']._serialized_start=1472
-  _globals['_CONTAINERADJUSTMENT']._serialized_end=1741
-  _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._serialized_start=937
-  _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._serialized_end=987
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=1743
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=1826
-  _globals['_LINUXRESOURCES']._serialized_start=1828
-  _globals['_LINUXRESOURCES']._serialized_end=1889
-  _globals['_LINUXCPU']._serialized_start=1891
-  _globals['_LINUXCPU']._serialized_end=1969
-  _globals['_OPTIONALUINT64']._serialized_start=1971
-  _globals['_OPTIONALUINT64']._serialized_end=2002
-  _globals['_POSIXRLIMIT']._serialized_start=2004
-  _globals['_POSIXRLIMIT']._serialized_end=2059
+  _globals['_PODSANDBOX']._serialized_end=1041
+  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_start=991
+  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_end=1041
+  _globals['_LINUXPODSANDBOX']._serialized_start=1043
+  _globals['_LINUXPODSANDBOX']._serialized_end=1121
+  _globals['_CONTAINER']._serialized_start=1124
+  _globals['_CONTAINER']._serialized_end=1528
+  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_start=991
+  _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_end=1041
+  _globals['_CONTAINER_STATE']._serialized_start=1457
+  _globals['_CONTAINER_STATE']._serialized_end=1528
+  _globals['_LINUXCONTAINER']._serialized_start=1530
+  _globals['_LINUXCONTAINER']._serialized_end=1603
+  _globals['_CONTAINERADJUSTMENT']._serialized_start=1606
+  _globals['_CONTAINERADJUSTMENT']._serialized_end=1875
+  _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._serialized_start=991
+  _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._serialized_end=1041
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=1877
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=1960
+  _globals['_LINUXRESOURCES']._serialized_start=1962
+  _globals['_LINUXRESOURCES']._serialized_end=2023
+  _globals['_LINUXCPU']._serialized_start=2025
+  _globals['_LINUXCPU']._serialized_end=2103
+  _globals['_OPTIONALUINT64']._serialized_start=2105
+  _globals['_OPTIONALUINT64']._serialized_end=2136
+  _globals['_POSIXRLIMIT']._serialized_start=2138
+  _globals['_POSIXRLIMIT']._serialized_end=2193
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 from pathlib import Path
 
 from google.protobuf.message import DecodeError, Message
@@ -18,6 +19,7 @@ from devplugin.frontends.nri.adjustment import (
     UNLIMITED,
     adjustment,
     described,
+    preset_memlock,
     size,
     wanted_memlock,
 )
@@ -46,7 +48,8 @@ class NriPlugin:
 
     def __init__(self, socket: Path, node: Node, events: Events | None) -> None:
         self._socket, self._node, self._events = socket, node, events
-        self._runtime, self._highest_memlock = "", UNLIMITED
+        self._runtime = ""
+        self._highest_memlock: int | None = None
         self._why_away: str | None = "it has not been tried yet"
         self._handshake: asyncio.Timeout
         self._listed = pb.SynchronizeRequest()
@@ -56,17 +59,12 @@ class NriPlugin:
         if self._why_away:
             away = f"NRI is not connected at {self._socket}: {self._why_away}"
             return NriStatus(trouble=f"{away}; enable NRI in the runtime, or correct the socket")
-        memlock, trouble = self._memlock(), None
-        if memlock < wanted_memlock(self._node.state.config.nri):
-            trouble = (
-                f"the runtime lacks CAP_SYS_RESOURCE, so containers get only its own "
-                f"{size(memlock)} locked memory; raise its limit, or lower nri.memlockMiB"
-            )
+        memlock = self._memlock()
         return NriStatus(
             connected=True,
             runtime=self._runtime,
             memlock_bytes=None if memlock == UNLIMITED else memlock,
-            trouble=trouble,
+            trouble=self._memlock_trouble(),
         )
 
     async def run(self) -> None:
@@ -117,7 +115,7 @@ class NriPlugin:
             self._handshake.reschedule(None)
             self._why_away = None
             log.info("NRI: connected to %s", self._runtime)
-            if trouble := self.status().trouble:
+            if trouble := self._memlock_trouble():
                 log.warning("NRI: %s", trouble)
             self._report_unadjusted()
             self._listed.Clear()
@@ -126,8 +124,12 @@ class NriPlugin:
     def _create_container(self, payload: bytes) -> Message:
         request = pb.CreateContainerRequest.FromString(payload)
         pod, container = request.pod, request.container
-        if (made := self._adjustment(pod, container)) and (what := described(made)):
-            log.info("%s/%s/%s gets %s", pod.namespace, pod.name, container.name, what)
+        if made := self._adjustment(pod, container):
+            if what := described(made):
+                log.info("%s/%s/%s gets %s", pod.namespace, pod.name, container.name, what)
+            if (preset := preset_memlock(container)) is not None and preset < self._memlock():
+                whose = "the runtime's settings or another NRI plugin"
+                self._warn(pod, container, f"has only {size(preset)} locked memory, set by {whose}")
         return pb.CreateContainerResponse(adjust=made)
 
     def _report_unadjusted(self) -> None:
@@ -137,14 +139,14 @@ class NriPlugin:
             if pod is None or container.state == pb.Container.STOPPED:
                 continue
             if (missed := self._adjustment(pod, container)) and (what := described(missed)):
-                name = PodName(pod.namespace, pod.name)
-                message = (
-                    f"Container {container.name} started while devplugin was not connected to NRI, "
-                    f"and so did not get {what}. Restart it to have that."
-                )
-                log.warning("%s: %s", name, message)
-                if self._events:
-                    self._events.about_pod(name, pod.uid, "NotAdjusted", message, warning=True)
+                when = "started while devplugin was not connected to NRI"
+                self._warn(pod, container, f"{when}, and did not get {what}. Recreate the pod")
+
+    def _warn(self, pod: pb.PodSandbox, container: pb.Container, what: str) -> None:
+        name, message = PodName(pod.namespace, pod.name), f"Container {container.name} {what}."
+        log.warning("%s: %s", name, message)
+        if self._events:
+            self._events.about_pod(name, pod.uid, "NotAdjusted", message, warning=True)
 
     def _adjustment(
         self, pod: pb.PodSandbox, container: pb.Container
@@ -154,7 +156,23 @@ class NriPlugin:
         return adjustment(pod, container, settings, state.snapshot, memlock, usable_cpus)
 
     def _memlock(self) -> int:
-        return min(wanted_memlock(self._node.state.config.nri), self._highest_memlock)
+        wanted, highest = wanted_memlock(self._node.state.config.nri), self._highest_memlock
+        return wanted if highest is None else min(wanted, highest)
+
+    def _memlock_trouble(self) -> str | None:
+        wanted, highest = wanted_memlock(self._node.state.config.nri), self._highest_memlock
+        # Out of sight of the runtime we are in one of its containers, and have its hard limit.
+        if highest is None and 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] < wanted:
+            return (
+                "the runtime's process is out of sight, and if it lacks CAP_SYS_RESOURCE containers"
+                " with a NIC crash-loop; run the plugin in the host's PID namespace"
+            )
+        if highest is not None and highest < wanted:
+            return (
+                "the runtime lacks CAP_SYS_RESOURCE, so containers get only its own "
+                f"{size(highest)} locked memory; run it with LimitMEMLOCK=infinity"
+            )
+        return None
 
 
 def _cause(error: Exception) -> str:

@@ -19,15 +19,15 @@ def peer_process(connected: socket.socket) -> Path:
     return Path(f"/proc/{_CREDENTIALS.unpack(credentials)[0]}")
 
 
-def highest_memlock(process: Path) -> int:
-    """The most locked memory that this process can allow its children. UNLIMITED if it is unknown.
+def highest_memlock(process: Path) -> int | None:
+    """The most locked memory that this process can allow its children. None if it is out of sight.
 
     To go above its own hard limit it needs CAP_SYS_RESOURCE, outside any user namespace.
     """
-    hard = re.search(r"Max locked memory\s+\S+\s+(\d+)", attribute(process / "limits"))
+    hard = re.search(r"Max locked memory\s+\S+\s+(\d+|unlimited)", attribute(process / "limits"))
     bounding = re.search(r"CapBnd:\s+([0-9a-f]+)", attribute(process / "status"))
     if not (hard and bounding):
-        return UNLIMITED
+        return None
     is_confined = attribute(process / "uid_map").split() not in ([], _ALL_USERS)
     may_raise = int(bounding[1], 16) & _CAP_SYS_RESOURCE and not is_confined
-    return UNLIMITED if may_raise else int(hard[1])
+    return UNLIMITED if may_raise or hard[1] == "unlimited" else int(hard[1])

@@ -11,10 +11,11 @@ NODES = {0: frozenset({*range(4), *range(8, 12)}), 1: frozenset({*range(4, 8), *
 HGX = Snapshot(machine=by_name(MACHINES["hgx-h100"]()), node_cpus=NODES)
 
 
-def cpus(gpus="GPU0", setting="near", pod=(), usable=range(16), **cpu):
+def cpus(gpus="GPU0", setting="near", pod=(), usable=range(16), pod_cpus=0, **cpu):
     annotations = {f"devplugin/gpus:pool{n}": ids for n, ids in enumerate(gpus.split())}
     container = pb.Container(annotations=annotations, linux={"resources": {"cpu": cpu}})
     sandbox = pb.PodSandbox(annotations=dict(pod))
+    sandbox.linux.pod_resources.cpu.shares.value = 1024 * pod_cpus
     made = adjustment(sandbox, container, Nri(cpus=setting), HGX, UNLIMITED, set(usable))
     return made.linux.resources.cpu.cpus
 
@@ -33,6 +34,8 @@ def cpus(gpus="GPU0", setting="near", pod=(), usable=range(16), **cpu):
         ({"cpus": "0-15"}, ""),
         ({"shares": {"value": 8 * 1024}}, "0-3,8-11"),
         ({"shares": {"value": 8 * 1024 + 1}}, ""),
+        ({"shares": {"value": 2}, "pod_cpus": 9}, ""),
+        ({"shares": {"value": 1024}, "pod_cpus": 9}, "0-3,8-11"),
         ({"usable": range(8)}, "0-3"),
         ({"usable": range(8), "shares": {"value": 5 * 1024}}, ""),
         ({"usable": range(2)}, ""),

@@ -61,8 +61,10 @@ class Runtime:
             assert pb.SynchronizeResponse.FromString(answer).more == ("more" in part)
         return self
 
-    async def create(self, annotations):
-        request = pb.CreateContainerRequest(pod=POD, container={"annotations": annotations})
+    async def create(self, annotations, **container):
+        request = pb.CreateContainerRequest(
+            pod=POD, container={"annotations": annotations, **container}
+        )
         answer = await self.call("CreateContainer", request)
         return pb.CreateContainerResponse.FromString(answer).adjust
 
@@ -195,6 +197,29 @@ async def test_a_runtime_that_cannot_raise_the_limit_is_asked_for_its_own(monkey
         assert "only its own 64 KiB" in (await n.status())["warnings"][-1]
 
 
+@in_loop
+async def test_a_runtime_out_of_sight_is_trusted_with_a_warning(monkeypatch):
+    monkeypatch.setattr(plugin, "highest_memlock", lambda process: None)
+    monkeypatch.setattr(plugin.resource, "getrlimit", lambda kind: (65536, 65536))
+    async with node() as n, listening(n) as accept:
+        [limit] = (await (await (await accept()).greet()).create(GRANTED)).rlimits
+        assert limit.hard == 1 << 20
+        assert "crash-loop" in (await n.status())["warnings"][-1]
+
+
+@in_loop
+async def test_a_lower_limit_from_elsewhere_stands_and_is_reported():
+    async with node() as n, listening(n) as accept:
+        runtime = await (await accept()).greet()
+        for limit in UNLIMITED, 65536:
+            made = await runtime.create(
+                GRANTED, rlimits=[{"type": "RLIMIT_MEMLOCK", "soft": limit}]
+            )
+            assert not made.rlimits
+        assert "only 64 KiB" in (await n.event("NotAdjusted", "job"))["message"]
+        assert len(n.events()) == 1
+
+
 @pytest.mark.parametrize(
     ("hard", "bounding", "users", "highest"),
     [
@@ -207,7 +232,7 @@ async def test_a_runtime_that_cannot_raise_the_limit_is_asked_for_its_own(monkey
 def test_the_highest_limit_follows_from_the_runtimes_process(
     tmp_path, hard, bounding, users, highest
 ):
-    assert highest_memlock(tmp_path) == UNLIMITED
+    assert highest_memlock(tmp_path) is None
     (tmp_path / "limits").write_text(f"Max locked memory    4096    {hard}    bytes\n")
     (tmp_path / "status").write_text(f"CapBnd:\t{bounding}\n")
     (tmp_path / "uid_map").write_text(f"   {users}\n")

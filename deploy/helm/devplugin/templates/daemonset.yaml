@@ -93,7 +93,7 @@ spec:
             - {name: DEVPLUGIN_SHADOW, value: "true"}
             {{- end }}
             {{- if $nri }}
-            - {name: DEVPLUGIN_NRI_SOCKET, value: {{ print "/host/nri/" (base $nriSocket) | quote }}}
+            - {name: DEVPLUGIN_NRI_SOCKET, value: {{ print "/host" $nriSocket | quote }}}
             {{- end }}
             {{- with $cdiDirs }}
             - {name: DEVPLUGIN_CDI_DIR, value: {{ join ":" . | quote }}}
@@ -156,7 +156,7 @@ spec:
             - {name: cdi-{{ $i }}, mountPath: {{ quote $dir }}, readOnly: {{ not (and $needs.writeCdi (eq $dir (last $cdiDirs))) }}}
             {{- end }}
             {{- if $nri }}
-            - {name: nri, mountPath: /host/nri, readOnly: true}
+            - {name: nri, mountPath: {{ print "/host" (dir $nriSocket) | quote }}, readOnly: true}
             {{- end }}
             {{- if $needs.multus }}
             - {name: devinfo, mountPath: /var/run/k8s.cni.cncf.io/devinfo/dp}

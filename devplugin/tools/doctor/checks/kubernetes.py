@@ -45,7 +45,7 @@ def permissions(facts: Facts) -> Findings:
 
 def nri(facts: Facts) -> Findings:
     if (status := need(facts.nri)) is None:
-        raise NotApplicable("no plugin runs here with --nri-socket")
+        raise NotApplicable("the plugin is not up, or does not use NRI")
     if status.trouble:
         seen, _, cure = status.trouble.rpartition("; ")
         yield warn(seen, cure)

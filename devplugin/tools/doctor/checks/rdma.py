@@ -174,7 +174,9 @@ def memlock(facts: Facts) -> Findings:
     if isinstance(nri := facts.nri, NriStatus) and nri.connected:
         if nri.memlock_bytes is not None and nri.memlock_bytes < _ENOUGH_MEMLOCK:
             seen = f"NRI lets a container with a NIC lock only {nri.memlock_bytes >> 10} KiB"
-            yield warn(seen, "raise nri.memlockMiB, and the runtime's limit if that is what binds")
+            yield warn(
+                seen, "see kube.nri" if nri.trouble else "raise nri.memlockMiB, or remove it"
+            )
         yield ok("NRI lets a container with a NIC lock enough memory")
         return
     found = need(facts.memlock)
@@ -184,7 +186,7 @@ def memlock(facts: Facts) -> Findings:
         return
     seen = f"{whose} may lock only {found.limit >> 10} KiB"
     if found.runtime or facts.in_pod:
-        cure = "turn NRI on, give RDMA pods IPC_LOCK, or run the runtime with LimitMEMLOCK=infinity"
+        cure = "unless NRI lifts it, give RDMA pods IPC_LOCK or the runtime LimitMEMLOCK=infinity"
         yield warn(f"{seen}; pods inherit the runtime's limit", cure)
     else:
         cure = "raise `ulimit -l`, in /etc/security/limits.conf or with LimitMEMLOCK=infinity"
