@@ -104,7 +104,6 @@ class Core:
         self.monitor: Monitor | None = None
         self.release: NvmlRelease | None = None
         self.nri: NriPlugin | None = None
-        self._has_caught_up = False
 
         self.answers, self.idle_gate = Answers(), IdleGate()
         self.front_end: DevicePlugin | Shadow
@@ -127,25 +126,24 @@ class Core:
         for part in self.pod_resources, self.store, self._saved, self._sandbox:
             await self.parts.enter_async_context(part)
 
-    async def resume(self) -> bool:
-        """Takes up the node as the last instance left it. False if too little of it was saved."""
+    def remembered(self) -> Snapshot | None:
+        """The hardware as the last instance left it. None if too little was saved to offer it."""
         hardware = self.options.hardware
         snapshot = hardware if isinstance(hardware, Snapshot) else self._saved.snapshot()
-        if not (snapshot and self.store.was_reconciled):
-            return False
+        if snapshot and self.store.was_reconciled:
+            return replace(snapshot, remembered=True)
+        return None
+
+    async def resume_config(self) -> bool:
+        """Takes up the config without the API server. False if `catch_up` must come first."""
         # An outdated config could take a resource from another plugin, which would never notice.
-        if not Folder(self.options.kubelet_dir).foreign() and await self.source.resume():
-            await self._apply_if_changed(wait=False)
-        else:
-            await self.catch_up()
-        self.node.observe(replace(snapshot, remembered=True))
+        if Folder(self.options.kubelet_dir).foreign() or not await self.source.resume():
+            return False
+        await self._apply_if_changed(wait=False)
         return True
 
     async def catch_up(self) -> None:
         """Hears the API server, the config and the kubelet's list, waiting briefly for each."""
-        if self._has_caught_up:
-            return
-        self._has_caught_up = True
         jobs, node, seconds = self.jobs, self.node, self.options.timeouts.first_list_seconds
         if self.pods and self.node_object:
             jobs.start("the watch of the pods", self.pods.watch.run)

@@ -53,8 +53,13 @@ async def _run(core: Core) -> None:
 
     sockets = await core.parts.enter_async_context(http.bound(listen)) if listen else ()
     await core.open()
-    if not (is_resumed := await core.resume()):
+    remembered = core.remembered()
+    has_resumed_config = remembered is not None and await core.resume_config()
+    if not has_resumed_config:
         await core.catch_up()
+    if remembered:
+        core.node.observe(remembered)
+    else:
         await core.watch_hardware()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -65,8 +70,9 @@ async def _run(core: Core) -> None:
     from devplugin.daemon import reports
 
     commands = await reports.start(core, sockets)
-    if is_resumed:
+    if remembered:
         await core.watch_hardware()
+    if has_resumed_config:
         await core.catch_up()
     has_reports.set()
     gc.freeze()  # or a full collection would walk every module while the kubelet waits
