@@ -12,7 +12,7 @@ _NODES = "devices/system/node"
 
 def read_numa_nodes(root: Path) -> list[NumaNode]:
     """Lists the NUMA nodes in order of ID. Raises InputError unless each can be read whole."""
-    paths = _folders(root).values()
+    paths = node_folders(root).values()
     nodes = [_node(path, len(paths)) for path in paths]
     if not any(node.cpus for node in nodes):
         raise InputError(f"{root / _NODES}: no NUMA node with a CPU; check --sysfs-root")
@@ -21,10 +21,11 @@ def read_numa_nodes(root: Path) -> list[NumaNode]:
 
 def read_node_cpus(root: Path) -> dict[int, frozenset[int]]:
     """The CPUs of each NUMA node that can be read."""
-    return {node: cpus_of(path) for node, path in _folders(root).items()}
+    return {node: cpus_of(path) for node, path in node_folders(root).items()}
 
 
-def _folders(root: Path) -> dict[int, Path]:
+def node_folders(root: Path) -> dict[int, Path]:
+    """Each NUMA node's sysfs directory, in order of ID."""
     paths = sysfs.entries(root / _NODES)
     return {int(path.name[4:]): path for path in paths if re.fullmatch(r"node[0-9]+", path.name)}
 

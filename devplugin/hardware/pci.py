@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from devplugin.hardware.numa import node_folders
 from devplugin.hardware.sysfs import attribute, entries, target
 from devplugin.model import DmaFunction
 
@@ -47,7 +48,7 @@ class PciTree:
 
     def __init__(self, sysfs: Path) -> None:
         self.sysfs = sysfs
-        self._cpu_nodes = _nearest_cpu_nodes(sysfs / "devices/system/node")
+        self._cpu_nodes = _nearest_cpu_nodes(sysfs)
         self._vf_numbers: dict[str, int] = {}
 
     def function(self, address: str | None) -> Path | None:
@@ -124,16 +125,12 @@ def _acs_redirects(config: Path) -> bool | None:
     return False
 
 
-def _nearest_cpu_nodes(directory: Path) -> dict[str, int]:
+def _nearest_cpu_nodes(sysfs: Path) -> dict[str, int]:
     """Maps each value of `numa_node` that can be trusted to the NUMA node to report.
 
     The kubelet cannot align a pod to a node without CPUs, so the nearest with some stands in.
     """
-    nodes = {
-        int(path.name.removeprefix("node")): path
-        for path in entries(directory)
-        if re.fullmatch(r"node[0-9]+", path.name)
-    }
+    nodes = node_folders(sysfs)
     with_cpus = {node for node, path in nodes.items() if attribute(path / "cpulist")}
     nearest = {str(node): node for node in with_cpus}
     for node in nodes.keys() - with_cpus:
