@@ -47,8 +47,8 @@ async def test_they_differ_only_where_the_docs_say(corpus, case):
         answer = pb.AllocateResponse.FromString(await client.call("Allocate", request))
     [ours] = MessageToDict(answer)["containerResponses"]
     [expected] = theirs["response"]["containerResponses"]
-    assert ours["envs"].pop("DEVPLUGIN_GPUS") and ours["envs"].pop("DEVPLUGIN_NUMA_NODES")
-    expected.setdefault("envs", {})
+    gpus = ",".join(dict.fromkeys(each.partition("::")[0] for each in theirs["request"]))
+    expected.setdefault("envs", {}).update(DEVPLUGIN_GPUS=gpus, DEVPLUGIN_NUMA_NODES="3")
     if case == "index":
         expected["envs"]["NVIDIA_VISIBLE_DEVICES"] = "0,1"  # their order varies
     elif case == "extras":

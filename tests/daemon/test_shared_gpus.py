@@ -140,7 +140,11 @@ async def test_a_presumed_spec_never_leaves_a_container_without_its_list_of_gpus
         await n.allocate({NIC: 1})  # by now the watch has the waiting pod
         n.kubelet.list_gone = True
         answer = await n.kubelet.registry.clients[GPU].allocate(["GPU0"])
-        assert answer.env["NVIDIA_VISIBLE_DEVICES"] == answer.env["DEVPLUGIN_GPUS"] == "GPU0"
+        assert answer.env == {
+            "NVIDIA_VISIBLE_DEVICES": "GPU0",
+            "DEVPLUGIN_GPUS": "GPU0",
+            "DEVPLUGIN_NUMA_NODES": "0",
+        }
 
 
 @pytest.mark.parametrize("order", [(GPU, MEMORY), (MEMORY, GPU)])
