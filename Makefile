@@ -82,7 +82,7 @@ $(BIN)/python:
 	@touch $@ .venv/installed
 
 protos: .venv/installed-lint
-	for name in frontends/deviceplugin/deviceplugin frontends/nri/nri kube/podresources; do \
+	for name in frontends/deviceplugin/deviceplugin frontends/dra/dra frontends/nri/nri kube/podresources; do \
 		$(BIN)/python -m grpc_tools.protoc -Idevplugin/$$(dirname $$name)=protos \
 			--python_out=. --pyi_out=. devplugin/$$name.proto || exit; \
 		sed -i '1i # mypy: disable-error-code=type-arg' devplugin/$${name}_pb2.pyi; \

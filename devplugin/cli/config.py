@@ -7,8 +7,10 @@ from pathlib import Path
 import click
 import msgspec
 
+from devplugin.cli import options
 from devplugin.cli.options import PATH
 from devplugin.config import Config, loads, named
+from devplugin.config.dra import for_dra
 from devplugin.model import InputError
 from devplugin.model.errors import printable
 from devplugin.strategy.registry import Strategies
@@ -23,7 +25,8 @@ def command() -> None:
 
 @command.command()
 @click.argument("file", type=PATH)
-def check(file: Path) -> None:
+@options.api
+def check(file: Path, api: str) -> None:
     """Check FILE as `serve` would. Exits 2 if it would be refused.
 
     FILE may also be a folder of named configs, a ConfigMap's manifest, or the chart's values.
@@ -33,7 +36,7 @@ def check(file: Path) -> None:
     if not texts:
         raise InputError(f"{file}: this folder holds no config")
     for source, text in texts.items():
-        loads(text, source, Strategies)
+        loads(text, source, lambda config: Strategies(for_dra(config) if api == "dra" else config))
         click.echo(printable(f"{source}: ok"))
 
 

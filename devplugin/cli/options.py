@@ -64,6 +64,12 @@ def _output(formats: list[str], about: str) -> Callable[[F], F]:
 
 output = _output(["text", "json"], "For people or programs.")
 output_or_picture = _output(["text", "json", "svg"], "For people, programs or tickets.")
+api = flag(
+    "--api",
+    type=click.Choice(["device-plugin", "dra"], case_sensitive=False),
+    default="device-plugin",
+    help="How pods get devices: `device-plugin` or `dra`.",
+)
 config = flag("--config", type=PATH, help="A YAML config, or a folder of named ones.")
 config_map = flag(
     "--config-map",

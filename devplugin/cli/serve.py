@@ -20,6 +20,7 @@ from devplugin.system import logs
 
 
 @click.command("serve")
+@options.api
 @options.config
 @options.config_map
 @options.hardware
@@ -62,6 +63,7 @@ from devplugin.system import logs
 )
 @options.logging
 def command(
+    api: str,
     config: Path | None,
     config_map: tuple[str, str] | None,
     topology: str | None,
@@ -105,6 +107,7 @@ def command(
         listen=listen,
         expose_pod_names=expose_pod_names,
         shadow=shadow,
+        dra=api == "dra",
         kubeconfig=kubeconfig,
         node_name=node_name,
         publish=PublishOptions(

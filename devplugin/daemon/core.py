@@ -12,6 +12,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from devplugin import kube
+from devplugin.config import Config
+from devplugin.config.dra import for_dra
+from devplugin.daemon.front_ends import FrontEnds
 from devplugin.daemon.host_files import HostFiles
 from devplugin.daemon.shadow import Shadow
 from devplugin.daemon.state_reporter import report_change
@@ -37,6 +40,7 @@ from devplugin.system.jobs import Supervisor
 from devplugin.topology.nccl import NcclTree
 
 if TYPE_CHECKING:
+    from devplugin.frontends.dra.driver import Driver
     from devplugin.frontends.nri.plugin import NriPlugin
     from devplugin.hardware import Monitor
 
@@ -62,6 +66,7 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
     listen: tuple[str, int] | None = None
     expose_pod_names: bool = False
     shadow: bool = False
+    dra: bool = False
     kubeconfig: Path | None = None
     node_name: str | None = None
     publish: PublishOptions = field(default_factory=PublishOptions)
@@ -90,14 +95,22 @@ class Core:
         self.pods = pods = kube.Pods(api) if api else None
         self.node_object = kube.follow_node(api) if api else None
         self._origin = config_origin(options.config, api, self.node_object, options.config_map)
-        self.source = ConfigSource(self._origin, state_dir, timeouts.config_seconds, events)
+        self.source = ConfigSource(
+            self._origin, state_dir, timeouts.config_seconds, events, self._adapted
+        )
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self.source.reload)
 
         self.pod_resources = PodResources(options.kubelet_dir)
         self.store = store = AllocationStore(state_dir, self.pod_resources, pods, timeouts, shadow)
         self._saved, self._sandbox = StateStore(state_dir), Sandbox(timeouts.source_seconds)
         self.node = node = Node(
-            self.source.current, store, self._saved, timeouts, options.nccl_tree, options.node_cpus
+            self.source.current,
+            store,
+            self._saved,
+            timeouts,
+            options.nccl_tree,
+            options.node_cpus,
+            options.dra and not shadow,
         )
         node.subscribe(partial(report_change, events))
         self._host_files = HostFiles(node, options.cdi_dirs, options.devinfo_dir, shadow)
@@ -106,11 +119,11 @@ class Core:
         self.nri: NriPlugin | None = None
 
         self.answers, self.idle_gate = Answers(), IdleGate()
-        self.front_end: DevicePlugin | Shadow
+        self.front_end: FrontEnds | Shadow
         if shadow:
             self.front_end = Shadow(node, store, self._sandbox)
         else:
-            self.front_end = DevicePlugin(
+            device_plugin = DevicePlugin(
                 options.kubelet_dir,
                 node,
                 store,
@@ -120,6 +133,10 @@ class Core:
                 self.idle_gate,
                 timeouts,
                 for_nri=options.nri_socket is not None,
+            )
+            make_driver = self._driver if api else None
+            self.front_end = FrontEnds(
+                device_plugin, make_driver, node, store, options.kubelet_dir, state_dir
             )
 
     async def open(self) -> None:
@@ -186,13 +203,15 @@ class Core:
     async def offer(self) -> None:
         """Starts to serve the kubelet, and gives it a moment to ask for the devices."""
         jobs, timeouts = self.jobs, self.options.timeouts
-        jobs.start("the device plugin", self.front_end.run)
+        jobs.start(
+            "the DRA driver" if self.options.dra else "the device plugin", self.front_end.run
+        )
         jobs.start("the health check", self.node.run)
         jobs.start("the watch of MPS", partial(watch_mps, self.node, timeouts))
         jobs.start("the saving of allocations", self.store.keep_saved)
         jobs.start("the writing of CDI and Multus files", self._host_files.run)
-        if isinstance(self.front_end, DevicePlugin):
-            await self.front_end.endpoints.until_streaming(timeouts.first_list_seconds)
+        if isinstance(self.front_end, FrontEnds):
+            await self.front_end.until_watched(timeouts.first_list_seconds)
 
     def join_runtime(self) -> None:
         """Starts the NRI plugin, if it is asked for."""
@@ -201,6 +220,25 @@ class Core:
 
             self.nri = NriPlugin(self.options.nri_socket, self.node, self.events)
             self.jobs.start("the NRI plugin", self.nri.run)
+
+    def _adapted(self, config: Config) -> Config:
+        described = isinstance(self.options.hardware, Snapshot)
+        return for_dra(config, described) if self.options.dra else config
+
+    def _driver(self) -> "Driver":
+        """Most nodes never need one, and a start has no time for needless imports."""
+        from devplugin.frontends.dra.driver import Driver
+        from devplugin.frontends.dra.preparer import Preparer
+        from devplugin.frontends.dra.slices import Slices
+
+        api, node, options = self.api, self.node, self.options
+        assert api and self.node_object
+        state_dir, cdi_dir = options.state_dir, options.cdi_dirs[-1]
+        preparer = Preparer(
+            api, node, self.store, self._sandbox, self.answers, options.timeouts, state_dir, cdi_dir
+        )
+        slices = Slices(api, node, self.node_object)
+        return Driver(options.kubelet_dir, state_dir, api.node_name, node, preparer, slices)
 
     async def _apply_if_changed(self, wait: bool = True) -> None:
         if self.source.current.text != self.node.config.text:

@@ -21,6 +21,8 @@ async def serve(options: ServeOptions) -> None:
     api = kube.connect(options.kubeconfig, options.node_name)
     if options.publish.anything and not api:
         raise InputError("--publish-* needs the API server; give --kubeconfig, or run in a pod")
+    if options.dra and not api:
+        raise InputError("--api dra needs the API server; give --kubeconfig, or run in a pod")
     if not api:
         log.warning("No API server, so what else a container wants has to be guessed")
     if options.shadow:

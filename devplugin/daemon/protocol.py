@@ -58,7 +58,7 @@ class ResourceStatus:
     strategy: str | None
     """None for a pool, where there is nothing to choose."""
     watched: bool
-    """Whether the kubelet has a ListAndWatch stream open."""
+    """Whether the kubelet has a ListAndWatch stream open or, under DRA, has registered us."""
     total: int
     healthy: int
     """The node's allocatable. A held ID counts, unless its device has failed."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from devplugin.daemon.history import History
 from devplugin.daemon.metrics import Metrics
 from devplugin.daemon.pod_events import container_warnings, pod_warnings, summary
-from devplugin.frontends import Allocated, Answers, Decided, Denied
+from devplugin.frontends import Allocated, Answer, Answers, Decided, Denied, Placed, Prepared
 from devplugin.kube import Events
 from devplugin.model import Container, PodSpec
 from devplugin.node.idle_gate import IdleGate
+from devplugin.node.state import NodeState
 from devplugin.node.timeouts import CALL_SECONDS, SAME_CONTAINER_SECONDS
 from devplugin.placement import Assessor, Decision, Outcome
 
@@ -62,7 +63,7 @@ class Reporter:
         for answer in self._answers.take():
             self._report(answer)
 
-    def _report(self, answer: Decided | Allocated | Denied) -> None:
+    def _report(self, answer: Answer) -> None:
         match answer:
             case Decided():
                 self._decided(*answer)
@@ -70,10 +71,18 @@ class Reporter:
                 self._allocated(answer)
             case Denied(container, why):
                 self._warn_container(container, "AllocationRefused", f"is refused: {why}")
+            case Prepared(containers, state, seconds):
+                self._metrics.call_seconds.labels("NodePrepareResources").observe(seconds)
+                for placed in containers:
+                    self._fell_back(placed.decisions[0])
+                    self._assess(placed, state)
 
     def _decided(self, decision: Decision, seconds: float, list_seconds: float) -> None:
         self._metrics.call_seconds.labels("GetPreferredAllocation").observe(seconds)
         self._metrics.list_seconds.observe(list_seconds)
+        self._fell_back(decision)
+
+    def _fell_back(self, decision: Decision) -> None:
         for fallback in decision.fallbacks:
             self._metrics.fallbacks.labels(fallback.cause).inc()
             log.warning("%s: %s: %s", decision.request.container, fallback.cause, fallback.detail)
@@ -115,15 +124,20 @@ class Reporter:
             message = f"got IDs that were being withdrawn, and keeps them: {' '.join(old)}"
             self._warn_container(container, "WithdrawnDevices", message)
             return  # the rest would be told without them
+        self._assess(Placed(container, holds, current.decisions), state)
+
+    def _assess(self, placed: Placed, state: NodeState) -> None:
+        """Reports a container that has all its devices."""
+        container, resources = placed.container, state.resources
         if not self._assessor or self._assessor.resources is not resources:
             self._assessor = Assessor(resources, state.strategies)
-        outcome = self._assessor.outcome(container, holds, current.decisions)
+        outcome = self._assessor.outcome(*placed)
         self._history.add(outcome)
         self._metrics.placed(outcome)
         log.info("%s: %s, chosen by %s", container, outcome.listed, outcome.strategy)
         for reason, message in container_warnings(outcome, state.healthy_resources):
             self._warn_container(container, reason, message)
-        if container.pod_spec:
+        if container.pod and container.pod_spec:
             self._conclude_pod(container.pod_spec, outcome)
 
     def _conclude_pod(self, spec: PodSpec, outcome: Outcome) -> None:
@@ -143,6 +157,6 @@ class Reporter:
 
     def _warn_container(self, container: Container, reason: str, message: str) -> None:
         log.warning("%s %s", container, message)
-        if self._events and (pod := container.pod_spec) and container.spec:
+        if self._events and container.pod and (pod := container.pod_spec) and container.spec:
             message = f"Container {container.spec.name} {message}"
             self._events.about_pod(pod.name, pod.uid, reason, message, warning=True)

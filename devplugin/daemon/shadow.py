@@ -31,6 +31,12 @@ class Shadow:
     def not_ready(self) -> str | None:
         return None if self._store.reconciled else "the kubelet's PodResources does not answer"
 
+    def is_watched(self, resource: str) -> bool:
+        return False
+
+    def warnings(self) -> list[str]:
+        return []
+
     async def run(self) -> None:
         while True:
             await self.update()

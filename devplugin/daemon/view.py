@@ -3,16 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from devplugin.daemon.front_ends import FrontEnds
 from devplugin.daemon.protocol import DeviceStatus, LiveState, PluginStatus, ResourceStatus
 from devplugin.daemon.shadow import Shadow
-from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.frontends.nri import NriStatus
+from devplugin.model import Listing
 from devplugin.model.snapshot import HELD_ELSEWHERE
+from devplugin.node.allocations import Allocations
 from devplugin.node.config_source import ConfigSource
 from devplugin.node.state import Node, NodeState
 from devplugin.node.store import AllocationStore
 from devplugin.resources import ACCOMPANYING, AdvertisedResource
 from devplugin.system.jobs import Supervisor
+
+_NO_NRI = "NRI adjusts no container that gets its devices through DRA; give RDMA pods IPC_LOCK"
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class View:
 
     node: Node
     store: AllocationStore
-    front_end: DevicePlugin | Shadow
+    front_end: FrontEnds | Shadow
     source: ConfigSource
     jobs: Supervisor
     warnings: Sequence[Callable[[], Iterable[str]]]
@@ -42,7 +46,7 @@ class View:
             config_error=self.source.error,
             nvml=None if state.snapshot.described else state.snapshot.nvml,
             resources=list(self._resources(state)),
-            devices=list(_devices(state)),
+            devices=list(_devices(state, self.store.listing or {})),
             warnings=[
                 *state.resources.warnings,
                 *(
@@ -54,7 +58,9 @@ class View:
                     f"health.ignore switches the check `{c}` off"
                     for c in state.config.health.ignore
                 ),
+                *front_end.warnings(),
                 *(warning for of_part in self.warnings for warning in of_part()),
+                *([_NO_NRI] if nri and state.resources.by_claims else []),
                 *([nri.trouble] if nri and nri.trouble else []),
             ],
             nri=nri,
@@ -73,25 +79,32 @@ class View:
         )
 
     def _resources(self, state: NodeState) -> Iterator[ResourceStatus]:
-        streaming = {} if isinstance(self.front_end, Shadow) else self.front_end.endpoints.streaming
-        lists = state.device_lists()
+        lists, by_claims = state.device_lists(), state.resources.by_claims
+        # What pods hold through the other API is out of service to this one.
+        own = frozenset(r for r in state.allocations.records if bool(r.claimed) == by_claims)
         for name, advertised in state.resources.advertised.items():
             strategy = advertised.strategy if isinstance(advertised, AdvertisedResource) else None
-            allocatable = sum(entry.healthy for entry in lists[name])
-            schedulable = max(0, allocatable - len(state.allocations.held_ids(name)))
+            entries = advertised.entries.values() if by_claims else lists[name]
+            allocatable, held = (
+                sum(e.healthy for e in entries),
+                Allocations(records=own).held_ids(name),
+            )
+            schedulable = max(
+                0, allocatable - len(held & advertised.healthy_ids if by_claims else held)
+            )
             yield ResourceStatus(
                 name=name,
                 mode=advertised.mode,
                 strategy=strategy,
-                watched=streaming.get(name, False),
-                total=len(lists[name]),
+                watched=self.front_end.is_watched(name),
+                total=len(entries),
                 healthy=allocatable,
                 free=schedulable,
                 mps=isinstance(advertised, AdvertisedResource) and advertised.mps,
             )
 
 
-def _devices(state: NodeState) -> Iterator[DeviceStatus]:
+def _devices(state: NodeState, listing: Listing) -> Iterator[DeviceStatus]:
     resources = state.resources
     members = {name: advertised.members for name, advertised in resources.advertised.items()}
     members[ACCOMPANYING] = resources.accompanying
@@ -105,5 +118,5 @@ def _devices(state: NodeState) -> Iterator[DeviceStatus]:
             left_out=resources.left_out.get(device.id),
             healthy=condition is None or condition.healthy,
             condition=condition,
-            holders=sorted({str(each.pod) for each in held.get(device.id, ()) if each.pod}),
+            holders=sorted({str(p) for r in held.get(device.id, ()) for p in r.holders(listing)}),
         )

@@ -6,13 +6,14 @@ the list. Without the pod's spec nobody knows which that is, and the NICs are li
 resource alone can bring any.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from devplugin.model import Container, Grants, Nic
+from devplugin.model import Container, Device, Grants, Nic
 from devplugin.model.devices import pci_order
 from devplugin.resources import ACCOMPANYING, AdvertisedDevice, Resources
+from devplugin.resources.advertised import units
 
 
 class Grant(Struct, frozen=True, kw_only=True):
@@ -86,6 +87,14 @@ def describe_grant(
         mps=bool(advertised and advertised.mps),
         multus=bool(advertised and advertised.multus),
     )
+
+
+def partial_grant(device: Device, together: Collection[Device]) -> Grant:
+    """The grant that opens one whole device, and lists those of its kind that come `together`."""
+    entries = [entry for each in together for entry in units(each, {})]
+    if isinstance(device, Nic):
+        return Grant(resource="", nics=[device], all_nics=_in_order(_nics(entries)))
+    return Grant(resource="", gpus=units(device, {}), all_gpus=_gpus(entries))
 
 
 def _in_order(nics: Iterable[Nic]) -> list[Nic]:

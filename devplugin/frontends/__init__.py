@@ -4,7 +4,7 @@ A front end only queues an account of each answer. Logging, counting and explain
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from devplugin.model import Container, Grants
@@ -38,20 +38,39 @@ class Denied(NamedTuple):
     why: str
 
 
+class Placed(NamedTuple):
+    """A container with all its devices, and the decisions that led there."""
+
+    container: Container
+    holds: Grants
+    decisions: Sequence[Decision]
+
+
+class Prepared(NamedTuple):
+    """A pod's claims were prepared. `placed` is empty if they had their devices already."""
+
+    placed: Sequence[Placed]
+    state: NodeState
+    seconds: float
+
+
+Answer = Decided | Allocated | Denied | Prepared
+
+
 class Answers:
     """The answers that have been sent, and not yet reported."""
 
     def __init__(self) -> None:
-        self._waiting, self._changes = deque[Decided | Allocated | Denied](), Changes()
+        self._waiting, self._changes = deque[Answer](), Changes()
 
-    def add(self, answer: Decided | Allocated | Denied) -> None:
+    def add(self, answer: Answer) -> None:
         self._waiting.append(answer)
         self._changes.notify()
 
     async def until_any(self) -> bool:
         return await self._changes.until(lambda: self._waiting)
 
-    def take(self) -> Iterator[Decided | Allocated | Denied]:
+    def take(self) -> Iterator[Answer]:
         """Yields and removes each, oldest first."""
         while self._waiting:
             yield self._waiting.popleft()

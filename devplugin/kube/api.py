@@ -13,6 +13,8 @@ import msgspec
 
 from devplugin.model.errors import decode_json
 
+MANAGER = "devplugin"
+"""Our name in an object's `managedFields`."""
 _MAX_EVENT_BYTES = 16 << 20  # etcd stores no object above 1.5 MiB by default
 _MAX_RETRY_AFTER_SECONDS = 120
 
@@ -89,8 +91,15 @@ class Api:
         self, method: str, path: str, query: Mapping[str, str], body: object, seconds: float
     ) -> bytes:
         """A PATCH is a JSON merge patch."""
-        async with self._request(path, query, seconds, method, body) as answer:
+        form = "merge-patch+json" if method == "PATCH" else "json"
+        async with self._request(path, query, seconds, method, body, form) as answer:
             return await answer.read()
+
+    async def apply(self, path: str, ours: object, seconds: float) -> None:
+        """Sets our part of an object by server-side apply, which leaves other writers' parts."""
+        query = {"fieldManager": MANAGER, "force": "true"}
+        async with self._request(path, query, seconds, "PATCH", ours, "apply-patch+yaml") as answer:
+            await answer.read()
 
     @contextlib.asynccontextmanager
     async def stream(
@@ -118,6 +127,7 @@ class Api:
         seconds: float,
         method: str = "GET",
         body: object = None,
+        form: str = "json",
     ) -> AsyncIterator[ApiResponse]:
         if (rest := self._rest_until - time.monotonic()) > seconds:
             raise ApiError("the API server has asked for a rest", HTTPStatus.TOO_MANY_REQUESTS)
@@ -127,7 +137,7 @@ class Api:
             method=method,
             target=f"{path}?{urlencode(query)}" if query else path,
             body=None if body is None else msgspec.json.encode(body),
-            content_type=f"application/{'merge-patch+json' if method == 'PATCH' else 'json'}",
+            content_type=f"application/{form}",
             seconds=seconds,
         )
         async with self._carrier.open(request) as answer:

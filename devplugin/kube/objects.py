@@ -9,14 +9,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from devplugin.kube.api import Api
+from devplugin.kube.api import MANAGER, Api
 from devplugin.kube.watch import Watch
 from devplugin.system.changes import Changes
 
 T = TypeVar("T")
 
-MANAGER = "devplugin"
-"""Our name in an object's `managedFields`."""
 NODES = "/api/v1/nodes"
 TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 _WRITE_SECONDS = 10
@@ -62,6 +60,7 @@ class _NodeInfo(msgspec.Struct, rename="camel"):
 
 
 class _NodeStatus(msgspec.Struct, rename="camel"):
+    allocatable: dict[str, str] = {}
     conditions: list[dict[str, Any]] = []
     node_info: _NodeInfo = msgspec.field(default_factory=_NodeInfo)
 

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from devplugin.kube import podresources_pb2 as pb
 from devplugin.model import Grants, Listing, PodName
+from devplugin.model.claims import CLAIM_MARK
 from devplugin.model.numa import Block, Inventory, Pinned, Unit
 from devplugin.model.pods import merged
 from devplugin.system.sockets import dial
@@ -140,6 +141,11 @@ def _decode_pod(encoded: bytes) -> _Pod:
         for entry in container.devices:
             held.setdefault(entry.resource_name, []).extend(entry.device_ids)
         containers[container.name] = {name: frozenset(ids) for name, ids in held.items() if ids}
+        for claim in container.dynamic_resources:
+            containers[CLAIM_MARK + claim.claim_name] = merged(
+                {CLAIM_MARK + each.driver_name: frozenset([each.device_name])}
+                for each in claim.claim_resources
+            )
     return PodName(pod.namespace, pod.name), containers
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!devplugin/kube/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"1\n\x18ListPodResourcesResponse\x12\x15\n\rpod_resources\x18\x01 \x03(\x0c\"\x91\x01\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\x12\x0f\n\x07\x63pu_ids\x18\x04 \x03(\x03\x12#\n\x06memory\x18\x05 \x03(\x0b\x32\x13.v1.ContainerMemory\"\x7f\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12\x0f\n\x07\x63pu_ids\x18\x03 \x03(\x03\x12#\n\x06memory\x18\x04 \x03(\x0b\x32\x13.v1.ContainerMemory\"a\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"X\n\x0f\x43ontainerMemory\x12\x13\n\x0bmemory_type\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"+\n\x0cTopologyInfo\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.v1.NUMANode\"\x16\n\x08NUMANode\x12\n\n\x02ID\x18\x01 \x01(\x03\"\x1d\n\x1b\x41llocatableResourcesRequest\"{\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices\x12\x0f\n\x07\x63pu_ids\x18\x02 \x03(\x03\x12#\n\x06memory\x18\x03 \x03(\x0b\x32\x13.v1.ContainerMemory2\xb5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!devplugin/kube/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"1\n\x18ListPodResourcesResponse\x12\x15\n\rpod_resources\x18\x01 \x03(\x0c\"\x91\x01\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\x12\x0f\n\x07\x63pu_ids\x18\x04 \x03(\x03\x12#\n\x06memory\x18\x05 \x03(\x0b\x32\x13.v1.ContainerMemory\"\xaf\x01\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12\x0f\n\x07\x63pu_ids\x18\x03 \x03(\x03\x12#\n\x06memory\x18\x04 \x03(\x0b\x32\x13.v1.ContainerMemory\x12.\n\x11\x64ynamic_resources\x18\x05 \x03(\x0b\x32\x13.v1.DynamicResource\"Q\n\x0f\x44ynamicResource\x12\x12\n\nclaim_name\x18\x02 \x01(\t\x12*\n\x0f\x63laim_resources\x18\x04 \x03(\x0b\x32\x11.v1.ClaimResource\"9\n\rClaimResource\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x04 \x01(\t\"a\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"X\n\x0f\x43ontainerMemory\x12\x13\n\x0bmemory_type\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"+\n\x0cTopologyInfo\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.v1.NUMANode\"\x16\n\x08NUMANode\x12\n\n\x02ID\x18\x01 \x01(\x03\"\x1d\n\x1b\x41llocatableResourcesRequest\"{\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices\x12\x0f\n\x07\x63pu_ids\x18\x02 \x03(\x03\x12#\n\x06memory\x18\x03 \x03(\x0b\x32\x13.v1.ContainerMemory2\xb5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,20 +37,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=117
   _globals['_PODRESOURCES']._serialized_start=120
   _globals['_PODRESOURCES']._serialized_end=265
-  _globals['_CONTAINERRESOURCES']._serialized_start=267
-  _globals['_CONTAINERRESOURCES']._serialized_end=394
-  _globals['_CONTAINERDEVICES']._serialized_start=396
-  _globals['_CONTAINERDEVICES']._serialized_end=493
-  _globals['_CONTAINERMEMORY']._serialized_start=495
-  _globals['_CONTAINERMEMORY']._serialized_end=583
-  _globals['_TOPOLOGYINFO']._serialized_start=585
-  _globals['_TOPOLOGYINFO']._serialized_end=628
-  _globals['_NUMANODE']._serialized_start=630
-  _globals['_NUMANODE']._serialized_end=652
-  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=654
-  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=683
-  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=685
-  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=808
-  _globals['_PODRESOURCESLISTER']._serialized_start=811
-  _globals['_PODRESOURCESLISTER']._serialized_end=992
+  _globals['_CONTAINERRESOURCES']._serialized_start=268
+  _globals['_CONTAINERRESOURCES']._serialized_end=443
+  _globals['_DYNAMICRESOURCE']._serialized_start=445
+  _globals['_DYNAMICRESOURCE']._serialized_end=526
+  _globals['_CLAIMRESOURCE']._serialized_start=528
+  _globals['_CLAIMRESOURCE']._serialized_end=585
+  _globals['_CONTAINERDEVICES']._serialized_start=587
+  _globals['_CONTAINERDEVICES']._serialized_end=684
+  _globals['_CONTAINERMEMORY']._serialized_start=686
+  _globals['_CONTAINERMEMORY']._serialized_end=774
+  _globals['_TOPOLOGYINFO']._serialized_start=776
+  _globals['_TOPOLOGYINFO']._serialized_end=819
+  _globals['_NUMANODE']._serialized_start=821
+  _globals['_NUMANODE']._serialized_end=843
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=845
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=874
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=876
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=999
+  _globals['_PODRESOURCESLISTER']._serialized_start=1002
+  _globals['_PODRESOURCESLISTER']._serialized_end=1183
 # @@protoc_insertion_point(module_scope)

@@ -23,9 +23,12 @@ _HEAD_START_SECONDS = 0.002
 _CONCURRENT_GETS = 8
 
 
+def pod_path(name: PodName) -> str:
+    return "/api/v1/namespaces/{}/pods/{}".format(*(quote(part, safe="") for part in name))
+
+
 async def get_pod(api: Api, name: PodName, seconds: float) -> PodManifest:
-    path = "/api/v1/namespaces/{}/pods/{}".format(*(quote(part, safe="") for part in name))
-    return decode_json(await api.get(path, {}, seconds), PodManifest)
+    return decode_json(await api.get(pod_path(name), {}, seconds), PodManifest)
 
 
 @dataclass(eq=False)

@@ -9,11 +9,13 @@ empty while the kubelet starts. So a record ends on evidence, never on absence:
 - the kubelet offers the ID as available, and the holder is not known to run;
 - a kubelet that has been up for a while keeps listing without the pod.
 
+A claim's records are apart from all that, since a DRA driver is told when a claim is released.
+
 Nothing here does I/O. `node.store` gathers the evidence, and keeps the records on disk.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from functools import cached_property
 from typing import Self
 
@@ -21,6 +23,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from devplugin.model import Listing, Machine, PodName, Role, Specs
+from devplugin.model.claims import OUR_CLAIMS, ClaimedSlot, ClaimName, listed_under
 from devplugin.model.ids import candidate_of
 from devplugin.model.pods import merged, peak
 from devplugin.resources import AdvertisedResource, Pool
@@ -47,10 +50,22 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     """Whether another plugin granted it, and we have served its resource since."""
     mps: bool = False
     """Whether we granted it as replicas under MPS. Time-sliced ones have the same IDs."""
+    claimed: ClaimedSlot | None = None
+    """The slot that we have put this one device behind. `pod` is then the first to use it."""
+
+    @property
+    def is_of_our_claims(self) -> bool:
+        """Also true where the records were lost, and only the kubelet's list tells of the claim."""
+        return self.claimed is not None or self.resource == OUR_CLAIMS
 
     @property
     def candidates(self) -> set[str]:
         return {candidate_of(each) for each in self.ids}
+
+    def holders(self, listing: Listing) -> list[PodName]:
+        """Its pod; or, since pods can share a claim, those that the kubelet lists with that."""
+        claim = self.claimed.claim if self.claimed else None
+        return (claim and list(listed_under(claim, listing))) or ([self.pod] if self.pod else [])
 
     def devices(self, machine: Machine) -> set[str]:
         """The IDs of the physical devices that it holds."""
@@ -156,6 +171,12 @@ class Allocations(Struct, frozen=True, kw_only=True):
         }
         return replace(self, records=records, stale=frozenset(stale))
 
+    def after_claims(self, claims: Collection[ClaimName], prepared: Iterable[Allocation]) -> Self:
+        """With these records in place of any that these claims had."""
+        others = (r for r in self.records if not r.claimed or r.claimed.claim not in claims)
+        records = {*others, *prepared}
+        return replace(self, records=_less(records, OUR_CLAIMS, _claimed_ids(records)))
+
     def after_available(
         self,
         resource: str,
@@ -172,7 +193,9 @@ class Allocations(Struct, frozen=True, kw_only=True):
         in_doubt = {
             record
             for record in self.records
-            if record.resource == resource and not _is_known_to_run(record, listing, specs)
+            if record.resource == resource
+            and not record.claimed
+            and not _is_known_to_run(record, listing, specs)
         }
         records = (self.records - in_doubt) | _less(in_doubt, resource, available)
         # What is neither available nor in our books is held by someone that no list shows, such as
@@ -192,9 +215,9 @@ class Allocations(Struct, frozen=True, kw_only=True):
     def after_evidence(self, evidence: Evidence, absence_seconds: float) -> Self:
         """Ends the records that the evidence ends, and adds what only the kubelet's list has."""
         shown = evidence.shown
-        records = set(self.records - evidence.earlier)
+        records = {r for r in self.records if r.claimed or r not in evidence.earlier}
         unlisted_since: dict[Allocation, float] = {}
-        for record in self.records & evidence.earlier:
+        for record in self.records - records:
             is_shown = not record.ids.isdisjoint(shown.get((record.pod, record.resource), ()))
             if _has_ended(record, evidence, is_shown):
                 continue
@@ -216,7 +239,9 @@ class Allocations(Struct, frozen=True, kw_only=True):
         for found in list(self._only_listed(records, stale, evidence)):
             unnamed = {record for record in records if record.pod is None}
             records = (records - unnamed) | _less(unnamed, found.resource, found.ids) | {found}
-        return replace(self, records=frozenset(records), unlisted_since=unlisted_since, stale=stale)
+        # The list shows our claims too, and may be from before one was released.
+        known = _less(records, OUR_CLAIMS, _claimed_ids(self.records | evidence.earlier))
+        return replace(self, records=known, unlisted_since=unlisted_since, stale=stale)
 
     def _omitted_since(self, record: Allocation, evidence: Evidence) -> float | None:
         """For a record whose IDs are not shown: since when its pod is missing, if it is."""
@@ -306,6 +331,10 @@ def _is_known_to_run(record: Allocation, listing: Listing | None, specs: Specs) 
 
 def _ids(records: Iterable[Allocation], resource: str) -> frozenset[str]:
     return _NONE.union(*(record.ids for record in records if record.resource == resource))
+
+
+def _claimed_ids(records: Iterable[Allocation]) -> frozenset[str]:
+    return _NONE.union(*(record.ids for record in records if record.claimed))
 
 
 def _less(records: Iterable[Allocation], resource: str, ids: Set[str]) -> frozenset[Allocation]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -24,6 +25,9 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _SETTLE_SECONDS = 0.05
 
+Adapt = Callable[[Config], Config]
+"""Fits a config to the API that is served, or raises Invalid."""
+
 
 class LoadedConfig(Struct, frozen=True):
     """A valid config, with its strategies built."""
@@ -36,10 +40,12 @@ class LoadedConfig(Struct, frozen=True):
     """Among the named configs."""
 
     @classmethod
-    def parse(cls, text: str, source: str, name: str | None = None) -> Self:
-        made: list[Strategies] = []
-        config = loads(text, source, lambda config: made.append(Strategies(config)))
-        return cls(config, made[0], source, text, name)
+    def parse(
+        cls, text: str, source: str, name: str | None = None, adapt: Adapt = lambda config: config
+    ) -> Self:
+        made: list[tuple[Config, Strategies]] = []
+        loads(text, source, lambda config: made.append((adapt(config), Strategies(config))))
+        return cls(*made[0], source, text, name)
 
 
 class _LastGood(msgspec.Struct):
@@ -52,9 +58,15 @@ class ConfigSource:
     """The config in force. A bad edit leaves the last good one in force, and sets `error`."""
 
     def __init__(
-        self, origin: Origin | None, state_dir: Path, seconds: float, events: Events | None = None
+        self,
+        origin: Origin | None,
+        state_dir: Path,
+        seconds: float,
+        events: Events | None = None,
+        adapt: Adapt = lambda config: config,
     ) -> None:
-        self.current = LoadedConfig(Config(), Strategies(Config()))
+        self._parse_text = partial(LoadedConfig.parse, adapt=adapt)
+        self.current = LoadedConfig(adapt(Config()), Strategies(Config()))
         self.error: str | None = None
         """Why the config as it now stands is not in force."""
         self._origin, self._seconds, self._events = origin, seconds, events
@@ -167,7 +179,7 @@ class ConfigSource:
             raise InputError(found)
         try:
             async with asyncio.timeout(self._seconds):
-                return await in_thread(LoadedConfig.parse, found.text, found.source, found.name)
+                return await in_thread(self._parse_text, found.text, found.source, found.name)
         except InputError:
             raise
         except TimeoutError:

@@ -2,7 +2,7 @@
 
 The kubelet counts each resource and each ID apart, so to it `X`, `X::0` and a renamed `X` are
 three devices. A device is therefore withheld while a pod holds it under an ID that is no longer
-advertised.
+advertised, or through the API that the node no longer serves.
 """
 
 import zlib
@@ -36,6 +36,8 @@ def _withheld_by(record: Allocation, resources: Resources) -> Iterator[str]:
     advertised = resources.advertised.get(record.resource)
     withdrawn = record.ids.difference(advertised.entries if advertised else ())
     if isinstance(advertised, AdvertisedResource) and record.ours and record.mps != advertised.mps:
+        withdrawn = record.ids
+    if bool(record.claimed) != resources.by_claims:
         withdrawn = record.ids
     names_nics = isinstance(advertised, AdvertisedResource) and not advertised.of_gpus
     for candidate in map(candidate_of, withdrawn):
@@ -80,7 +82,8 @@ def clashes(
             alone[entry.id] = entry.candidate_id
     found: set[str] = set()
     for record in allocations.records:
-        other_names = record.ids - alone.keys() if record.resource == resource else record.ids
+        is_same_name = record.resource == resource and not record.claimed
+        other_names = record.ids - alone.keys() if is_same_name else record.ids
         if alone and (taken := record.companions.union(map(candidate_of, other_names))):
             found.update(each for each, candidate in alone.items() if candidate in taken)
         found.update(unit.id for unit in units if unit.candidate_id in record.ids)

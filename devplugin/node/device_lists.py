@@ -21,7 +21,7 @@ from devplugin.model.ids import candidate_of
 from devplugin.model.pods import merged
 from devplugin.model.snapshot import HELD_ELSEWHERE
 from devplugin.node.allocations import Allocation, Allocations
-from devplugin.resources import AdvertisedDevice, AdvertisedId, Resources
+from devplugin.resources import AdvertisedDevice, AdvertisedId, AdvertisedResource, Pool, Resources
 
 DeviceLists = Mapping[str, Sequence[AdvertisedId]]
 
@@ -30,12 +30,17 @@ def kept_ids(allocations: Allocations, resources: Resources, config: Config) -> 
     """The IDs that are listed as healthy only because pods hold them."""
     owners, failed, kept = resources.machine.owners, resources.failed, []
     for record in allocations.records:
-        advertised = resources.advertised.get(record.resource)
-        if advertised or _is_still_ours(record, resources.machine, config):
+        advertised = _offered(resources).get(record.resource)
+        if not record.claimed and (advertised or _is_still_ours(record, resources.machine, config)):
             ids = record.ids - advertised.healthy_ids if advertised else record.ids
             if sound := frozenset(i for i in ids if owners.get(candidate_of(i)) not in failed):
                 kept.append({record.resource: sound})
     return merged(kept)
+
+
+def _offered(resources: Resources) -> Mapping[str, AdvertisedResource | Pool]:
+    """Under DRA a device plugin offers nothing, and serves only what its earlier pods hold."""
+    return {} if resources.by_claims else resources.advertised
 
 
 def _is_still_ours(record: Allocation, machine: Machine, config: Config) -> bool:
@@ -53,7 +58,7 @@ def device_lists(resources: Resources, kept: Grants) -> DeviceLists:
     """Each resource's list, with the `kept` IDs made healthy, or added."""
     waiting = {d for d, each in resources.conditions.items() if each.reason == HELD_ELSEWHERE}
     lists: dict[str, dict[str, AdvertisedId]] = {}
-    for resource, advertised in resources.advertised.items():
+    for resource, advertised in _offered(resources).items():
         entries = lists[resource] = dict(advertised.entries)
         for entry in advertised.entries.values() if waiting else ():
             # A topology manager counts even unhealthy IDs. With these, one NUMA node might seem

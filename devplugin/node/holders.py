@@ -12,6 +12,7 @@ from pathlib import Path
 
 from devplugin.kube.podresources import PodResources
 from devplugin.model import Listing, Machine
+from devplugin.model.claims import CLAIM_MARK
 from devplugin.model.devices import pci_address
 from devplugin.model.ids import candidate_of, is_share_id
 from devplugin.node.allocations import Allocation, Allocations
@@ -51,6 +52,8 @@ def possibly_held(allocations: Allocations, machine: Machine) -> dict[str, Alloc
 
 def _may_stand_for(resource: str, foreign_id: str, machine: Machine) -> Iterable[str]:
     """The devices behind an ID that is no device's: a pool's, or another plugin's own spelling."""
+    if resource.startswith(CLAIM_MARK):
+        return _claimed(resource, foreign_id.lower(), machine)
     # Plugins that share a GPU add a suffix of their own to its UUID.
     if named := {device for part, device in machine.owners.items() if part in foreign_id}:
         return named
@@ -62,3 +65,15 @@ def _may_stand_for(resource: str, foreign_id: str, machine: Machine) -> Iterable
     if is_share_id(foreign_id) and not resource.startswith("nvidia.com/gpu"):
         devices += (nic.id for nic in machine.nics)
     return devices
+
+
+def _claimed(driver: str, name: str, machine: Machine) -> Iterable[str]:
+    """The devices behind a name that some DRA driver has given. Most names are DNS labels."""
+    labels = {re.sub("[:.]", "-", part.lower()): device for part, device in machine.owners.items()}
+    if named := {device for label, device in labels.items() if label in name}:
+        return named
+    # NVIDIA's driver numbers a GPU by its minor or by its index, depending on the release.
+    if number := re.match(r"gpu-([0-9]{1,4})\b", name):
+        named = {gpu.id for gpu in machine.gpus if int(number[1]) in (gpu.minor, gpu.index)}
+    is_a_gpu = _GPU_RESOURCE.search(f"{driver} {name}")
+    return named or [gpu.id for gpu in machine.gpus if is_a_gpu]

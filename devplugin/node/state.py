@@ -101,7 +101,9 @@ class Node:
         timeouts: NodeTimeouts,
         nccl_tree: NcclTree | None,
         node_cpus: Mapping[int, frozenset[int]] | None = None,
+        dra: bool = False,
     ) -> None:
+        self._dra = dra
         self._store, self._state_store, self._timeouts = store, state_store, timeouts
         self._nccl_tree, self._node_cpus = nccl_tree, node_cpus or {}
         self._tracker = Tracker(state_store.faults, state_store.boot_id)
@@ -111,7 +113,7 @@ class Node:
         self._config_error: str | None = None
         self._discovered, self._observed = False, Changes()
         self._cdi_names: frozenset[str] | None = None
-        self._healthy = build_resources(self._snapshot, config.config)
+        self._healthy = self._build({}, frozenset())
         self._fingerprints: Mapping[str, str] = {}
         self._health: Mapping[str, Condition] = {}
         self._cdi_conditions: Mapping[str, Condition] = {}
@@ -253,6 +255,7 @@ class Node:
         built = build_resources(
             self._snapshot, config, conditions, gpus_on_bus=self._snapshot.gpus_on_bus, held=held
         )
+        built = replace(built, by_claims=self._dra)
         if not config.gpus.handover.uses_cdi or names is None:
             return built
         missing = (name for name in extra_cdi_names(config.gpus.handover) if name not in names)

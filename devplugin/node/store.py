@@ -7,7 +7,7 @@ rules to their answers, and shares the result with other instances through the s
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from devplugin.kube import Pods
 from devplugin.kube.podresources import PodResources, Unavailable
 from devplugin.model import Listing, PodName, Specs
+from devplugin.model.claims import ClaimName
 from devplugin.node.allocations import Allocation, Allocations, Evidence
 from devplugin.node.allocations_file import AllocationsFile, SavedAllocations, merge
 from devplugin.node.idle_gate import IdleGate
@@ -53,7 +54,7 @@ class AllocationStore:
 
     async def __aenter__(self) -> Self:
         self._disk.__enter__()
-        await self._sync_briefly(write=False)
+        await self.refresh()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -87,6 +88,17 @@ class AllocationStore:
         """Records a grant, and returns once it is written, or the disk has had its time."""
         self._set(self.allocations.after_grant(allocation))
         await self._sync_briefly(write=True)
+
+    async def set_claims(
+        self, claims: Collection[ClaimName], prepared: Iterable[Allocation]
+    ) -> None:
+        """Like `grant`, for all the records of these claims. With none, the claims are released."""
+        self._set(self.allocations.after_claims(claims, prepared))
+        await self._sync_briefly(write=True)
+
+    async def refresh(self) -> None:
+        """Reads what another instance has recorded, if the disk answers in time."""
+        await self._sync_briefly(write=False)
 
     async def take_over(self) -> None:
         """Reads what another instance has granted. Without the file, only a list can tell."""
@@ -194,7 +206,7 @@ class AllocationStore:
     async def _list_and_read(self, seconds: float) -> Listing:
         """The kubelet's list. Meanwhile it reads what another instance may have granted."""
         bystanders = self._pods.without_devices if self._pods else frozenset[PodName]()
-        reading = asyncio.create_task(self._sync_briefly(write=False))
+        reading = asyncio.create_task(self.refresh())
         try:
             return await self._pod_resources.list(seconds, bystanders)
         finally:

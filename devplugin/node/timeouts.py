@@ -37,6 +37,10 @@ class NodeTimeouts(Struct, frozen=True, kw_only=True):
     """For how long after its start a kubelet may not know all its pods."""
     absence_seconds: float = 3
     """For how long lists must omit a pod before its allocations end."""
+    predecessor_seconds: float = 30
+    """In a call to prepare claims, for devices to become free. The kubelet waits for 45 s."""
+    orphan_seconds: float = 60
+    """Between two looks for claims that have ended without a call to unprepare them."""
     config_seconds: float = 20
     """For a read of the config, and for the construction of its stages."""
     tick_seconds: float = 0.5

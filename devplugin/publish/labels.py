@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence, Set
 
 from devplugin.config.named import LABEL as CONFIG
 from devplugin.kube import objects
-from devplugin.kube.objects import MANAGER, NODES, Write
+from devplugin.kube.api import MANAGER
+from devplugin.kube.objects import NODES, Write
 from devplugin.model import Nic, NvmlState, Snapshot
 from devplugin.model.devices import Distance
 from devplugin.node.state import Node

@@ -8,7 +8,8 @@ from typing import Any
 
 from devplugin.hardware.numa import read_numa_nodes
 from devplugin.kube import objects
-from devplugin.kube.objects import MANAGER, TOPOLOGIES, Write
+from devplugin.kube.api import MANAGER
+from devplugin.kube.objects import TOPOLOGIES, Write
 from devplugin.kube.podresources import PodResources, Unavailable
 from devplugin.model import InputError
 from devplugin.model.numa import NumaNode

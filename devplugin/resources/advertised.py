@@ -181,6 +181,8 @@ class Resources(Struct, frozen=True, kw_only=True, dict=True):
     conditions: Mapping[str, Condition]
     """What is wrong with each device that has something wrong, by ID."""
     warnings: tuple[str, ...]
+    by_claims: bool = False
+    """Whether they are offered through DRA, and not through the device plugin API."""
 
     @cached_property
     def advertised(self) -> Mapping[str, AdvertisedResource | Pool]:

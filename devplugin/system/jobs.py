@@ -32,11 +32,14 @@ class Supervisor:
         self._recovery_seconds = recovery_seconds
         self._tasks: list[asyncio.Task[None]] = []
         self._failures: dict[str, _Failure] = {}
+        # A task's own `cancelling()` will not do: in Python 3.11 a failed TaskGroup may leave it set.
+        self._is_stopping = False
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._is_stopping = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -60,14 +63,12 @@ class Supervisor:
         return {name: failure for name, failure in self._failures.items() if failure.time > since}
 
     async def _supervise(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
-        task = asyncio.current_task()
-        assert task
         while True:
             try:
                 return await job()
             except Exception as error:
                 log.exception("A bug of ours: %s failed", name)
-                if task.cancelling():
+                if self._is_stopping:
                     return None  # it failed while it was being stopped
                 cause: BaseException = error
                 while isinstance(cause, ExceptionGroup):

@@ -3,11 +3,12 @@
 The kernel drops a lock when its process ends, so a killed instance leaves nothing to clean up.
 """
 
+import asyncio
 import contextlib
 import fcntl
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 _RETRY_SECONDS = 0.001
@@ -27,6 +28,22 @@ def locked(path: Path, seconds: float, kind: int = fcntl.LOCK_EX) -> Iterator[No
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(_RETRY_SECONDS)
+        yield
+
+
+@contextlib.asynccontextmanager
+async def awaited_lock(path: Path) -> AsyncIterator[None]:
+    """Holds a lock on `path` as soon as it is free; or none, if the file cannot be made."""
+    with contextlib.ExitStack() as held:
+        while True:
+            try:
+                held.enter_context(locked(path, 0))
+            except BlockingIOError:
+                await asyncio.sleep(10 * _RETRY_SECONDS)
+                continue
+            except OSError:
+                pass
+            break
         yield
 
 

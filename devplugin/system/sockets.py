@@ -1,6 +1,7 @@
 """gRPC over Unix sockets."""
 
 import socket
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -9,6 +10,7 @@ import grpc
 MAX_PATH_BYTES = 107
 MAX_MESSAGE_BYTES = 4 << 20
 """The largest request that we take. It is also the largest device list that a kubelet takes."""
+_NEWBORN_SECONDS = 0.5
 
 
 def dial(path: Path, max_answer_bytes: int = MAX_MESSAGE_BYTES) -> grpc.aio.Channel:
@@ -25,10 +27,10 @@ def dial(path: Path, max_answer_bytes: int = MAX_MESSAGE_BYTES) -> grpc.aio.Chan
     return grpc.aio.insecure_channel(_address(path), options)
 
 
-async def serve(path: Path, handler: grpc.GenericRpcHandler) -> grpc.aio.Server:
+async def serve(path: Path, *handlers: grpc.GenericRpcHandler) -> grpc.aio.Server:
     """Starts a server, or raises OSError. Stopping it deletes `path`, whoever owns that by then."""
     options = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
-    server = grpc.aio.server(handlers=[handler], options=options)
+    server = grpc.aio.server(handlers=handlers, options=options)
     try:
         server.add_insecure_port(_address(path))
     except RuntimeError as error:
@@ -46,6 +48,14 @@ def is_dead(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, ConnectionRefusedError | FileNotFoundError)
     return False
+
+
+def is_abandoned(path: Path) -> bool:
+    """Whether the socket's owner has died. One that was only just made may be yet to listen."""
+    try:
+        return abs(time.time() - path.stat().st_mtime) > _NEWBORN_SECONDS and is_dead(path)
+    except OSError:
+        return True
 
 
 def _address(path: Path) -> str:

@@ -1,4 +1,5 @@
-from devplugin.kube.objects import MANAGER, NODES
+from devplugin.kube.api import MANAGER
+from devplugin.kube.objects import NODES
 from tests.support.plugin import eventually, in_loop
 from tests.support.publishing import cluster, metadata, publishing, rounds
 

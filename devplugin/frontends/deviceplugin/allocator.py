@@ -238,6 +238,8 @@ def _refusal(
     devices: Sequence[AdvertisedDevice],
 ) -> str | None:
     """Why this Allocate must fail its pod, since to grant it would be worse."""
+    if state.resources.by_claims:
+        return f"this node now serves {resource} through DRA"
     advertised, pool = state.resources.placeable.get(resource), state.resources.pools.get(resource)
     if advertised and (why := advertised.refusal(ids)):
         return why

@@ -14,13 +14,11 @@ from pathlib import Path
 from asyncinotify import Inotify, Mask
 
 from devplugin.model import InputError
-from devplugin.system.sockets import MAX_PATH_BYTES, is_dead
+from devplugin.system.sockets import MAX_PATH_BYTES, is_abandoned, is_dead
 
 log = logging.getLogger(__name__)
 
 _SOCKET_NAME = re.compile(r"devplugin-[0-9a-f]{8}-[0-9a-f]{15}\.sock")
-# Between its bind and its listen, a live socket refuses connections just as a dead one does.
-_NEWBORN_SECONDS = 0.5
 _PROBE_SECONDS = 1  # between two connections to another plugin's socket
 
 
@@ -79,7 +77,7 @@ class Folder:
                             foreign.add((path.name, status.st_mtime_ns))
         if time.monotonic() >= self._next_probe:
             self._next_probe = time.monotonic() + _PROBE_SECONDS
-            self._dead = {each for each in foreign if _is_abandoned(self.path / each[0])}
+            self._dead = {each for each in foreign if is_abandoned(self.path / each[0])}
         return {name for name, _ in foreign - self._dead}
 
     def listening(self) -> set[str]:
@@ -99,7 +97,7 @@ class Folder:
         for name in self._names() - own:
             path = self.path / name
             with contextlib.suppress(OSError):
-                if path.is_socket() and _is_abandoned(path):
+                if path.is_socket() and is_abandoned(path):
                     path.unlink()
                     log.info("Removed %s, the socket of a dead instance", name)
 
@@ -138,10 +136,3 @@ class Folder:
 def _family(name: str) -> str:
     """Equal for our sockets of one resource, and empty for another plugin's."""
     return name.rpartition("-")[0] if _SOCKET_NAME.fullmatch(name) else ""
-
-
-def _is_abandoned(socket: Path) -> bool:
-    try:
-        return abs(time.time() - socket.stat().st_mtime) > _NEWBORN_SECONDS and is_dead(socket)
-    except OSError:
-        return True

@@ -1,0 +1,222 @@
+"""What the API server says of a pod and its claims, and the status that we write back.
+
+The kubelet names only the claims. Their slots, their pod and its containers have to be fetched.
+"""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct, field
+
+from devplugin.kube import Api
+from devplugin.kube.manifests import PodManifest
+from devplugin.kube.objects import Metadata
+from devplugin.kube.pods import pod_path
+from devplugin.model import Device, InputError, PodName, PodSpec
+from devplugin.model.claims import DRIVER, ClaimedSlot, ClaimName, Slot
+from devplugin.model.errors import decode_json
+
+RESOURCE_API = "/apis/resource.k8s.io/v1"
+_GET_SECONDS = 5
+_STATUS_SECONDS = 2
+
+
+class Claim(Struct, frozen=True, kw_only=True):
+    """A ResourceClaim, as far as it concerns this driver."""
+
+    name: ClaimName
+    slots: tuple[ClaimedSlot, ...]
+    consumers: Mapping[str, str]
+    """The names of the pods that it is reserved for, by UID."""
+    strategy: str | None
+    class_strategy: str | None
+
+
+class Consumer(Struct, frozen=True):
+    """The pod that claims are being prepared for."""
+
+    spec: PodSpec
+    uses: Mapping[str, set[tuple[str, str]]]
+    """By container, the names of its claims, each with a request; or with "" for all of them."""
+
+
+async def get_claim(api: Api, name: ClaimName) -> Claim | None:
+    """Returns None if it is not allocated, or is a namesake. Raises InputError or ApiError."""
+    found = decode_json(await api.get(_path(name), {}, _GET_SECONDS), _ResourceClaim)
+    if found.metadata.uid != name.uid or not found.status.allocation:
+        return None
+    devices = found.status.allocation.devices
+    results = [result for result in devices.results if result.driver == DRIVER]
+    if any(result.admin_access for result in results):
+        raise InputError(f"claim {name.name}: a slot is no device, so adminAccess cannot show one")
+    strategies = dict(_strategies(name, devices.config))
+    private = any(owner.get("kind") == "Pod" for owner in found.metadata.owner_references)
+    return Claim(
+        name=name,
+        # A container names a request without the subrequest that the scheduler settled on.
+        slots=tuple(
+            ClaimedSlot(name, each.request.partition("/")[0], Slot(each.pool, each.device), private)
+            for each in results
+        ),
+        consumers={c.uid: c.name for c in found.status.reserved_for if c.resource == "pods"},
+        strategy=strategies.get("FromClaim"),
+        class_strategy=strategies.get("FromClass"),
+    )
+
+
+async def get_consumer(api: Api, claims: Sequence[Claim]) -> Consumer | None:
+    """The first pod for which all these claims are reserved, if any is. Raises ApiError."""
+    uids = [uid for uid in claims[0].consumers if all(uid in each.consumers for each in claims)]
+    if not uids:
+        return None
+    name = PodName(claims[0].name.namespace, claims[0].consumers[uids[0]])
+    text = await api.get(pod_path(name), {}, _GET_SECONDS)
+    pod = decode_json(text, _Pod)
+    entries = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
+    names = {entry.name: entry.resource_claim_name for entry in entries}
+    uses = {
+        container.name: {(names.get(u.name, ""), u.request) for u in container.resources.claims}
+        for container in (*pod.spec.init_containers, *pod.spec.containers)
+    }
+    of_limits = pod.status.extended_resource_claim_status
+    for mapping in of_limits.request_mappings:
+        use = of_limits.resource_claim_name, mapping.request_name
+        uses.setdefault(mapping.container_name, set()).add(use)
+    return Consumer(decode_json(text, PodManifest).to_model(), uses)
+
+
+async def write_status(api: Api, name: ClaimName, devices: Mapping[Slot, Device]) -> None:
+    """Names the device behind each slot in the claim's status. Raises ApiError or TimeoutError."""
+    entries = [
+        {
+            "driver": DRIVER,
+            "pool": slot.pool,
+            "device": slot.name,
+            "data": {"version": 1, "id": device.id, "name": device.name},
+        }
+        for slot, device in devices.items()
+    ]
+    ours = {
+        "apiVersion": RESOURCE_API.removeprefix("/apis/"),
+        "kind": "ResourceClaim",
+        "metadata": {"name": name.name, "uid": name.uid},
+        "status": {"devices": entries},
+    }
+    async with asyncio.timeout(_STATUS_SECONDS):
+        await api.apply(f"{_path(name)}/status", ours, _STATUS_SECONDS)
+
+
+def _path(name: ClaimName) -> str:
+    namespace, claim = (quote(part, safe="") for part in name[:2])
+    return f"{RESOURCE_API}/namespaces/{namespace}/resourceclaims/{claim}"
+
+
+def _strategies(name: ClaimName, configs: Sequence["_Config"]) -> Iterator[tuple[str, str]]:
+    """Each strategy that our opaque parameters name, after where those come from."""
+    for config in configs:
+        if config.opaque and config.opaque.driver == DRIVER:
+            try:
+                parameters = decode_json(config.opaque.parameters, _Parameters)
+            except msgspec.DecodeError as error:
+                valid = "write `parameters: {strategy: NAME}`"
+                raise InputError(f"claim {name.name}: {error}; {valid}") from None
+            if parameters.strategy:
+                yield config.source, parameters.strategy
+
+
+class _Parameters(Struct, forbid_unknown_fields=True):
+    version: Literal[1] = 1
+    strategy: str = ""
+
+
+class _Opaque(Struct):
+    driver: str
+    parameters: msgspec.Raw
+
+
+class _Config(Struct):
+    source: str
+    opaque: _Opaque | None = None
+
+
+class _Result(Struct, rename="camel"):
+    request: str
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool | None = None
+
+
+class _Devices(Struct):
+    results: list[_Result] = []
+    config: list[_Config] = []
+
+
+class _Allocation(Struct):
+    devices: _Devices = field(default_factory=_Devices)
+
+
+class _Reservation(Struct):
+    resource: str
+    name: str
+    uid: str
+
+
+class _ClaimStatus(Struct, rename="camel"):
+    allocation: _Allocation | None = None
+    reserved_for: list[_Reservation] = []
+
+
+class _ResourceClaim(Struct):
+    metadata: Metadata
+    status: _ClaimStatus = field(default_factory=_ClaimStatus)
+
+
+class _Use(Struct):
+    name: str
+    request: str = ""
+
+
+class _Resources(Struct):
+    claims: list[_Use] = []
+
+
+class _Container(Struct):
+    name: str
+    resources: _Resources = field(default_factory=_Resources)
+
+
+class _PodClaim(Struct, rename="camel"):
+    name: str
+    resource_claim_name: str = ""
+
+
+class _PodSpec(Struct, rename="camel"):
+    init_containers: list[_Container] = []
+    containers: list[_Container] = []
+    resource_claims: list[_PodClaim] = []
+
+
+class _Mapping(Struct, rename="camel"):
+    container_name: str
+    request_name: str
+
+
+class _ClaimOfLimits(Struct, rename="camel"):
+    """The one claim that the scheduler makes of a pod's plain limits."""
+
+    resource_claim_name: str = ""
+    request_mappings: list[_Mapping] = []
+
+
+class _PodStatus(Struct, rename="camel"):
+    resource_claim_statuses: list[_PodClaim] = []
+    extended_resource_claim_status: _ClaimOfLimits = field(default_factory=_ClaimOfLimits)
+
+
+class _Pod(Struct):
+    spec: _PodSpec
+    status: _PodStatus = field(default_factory=_PodStatus)
