@@ -32,7 +32,7 @@ class Supervisor:
         self._recovery_seconds = recovery_seconds
         self._tasks: list[asyncio.Task[None]] = []
         self._failures: dict[str, _Failure] = {}
-        # A task's own `cancelling()` will not do: in Python 3.11 a failed TaskGroup may leave it set.
+        # Not a task's `cancelling()`, which a failed TaskGroup may leave set in Python 3.11.
         self._is_stopping = False
 
     async def __aenter__(self) -> Self:

@@ -16,6 +16,8 @@ ADDED_SINCE_THE_RELEASE = (
     "publish.condition",
     "alerts.docsUrl",
     "mps",
+    "api",
+    "dra",
     "nameOverride",
     "fullnameOverride",
     "commonLabels",

@@ -32,6 +32,12 @@ configCheck:
 # `tenants:ClassName` (docs/strategies.md). They run as the plugin, and a change replaces its pods.
 stages: {}
 
+# How pods get devices: `device-plugin`, or `dra` for ResourceClaims (docs/dra.md).
+api: device-plugin
+dra:
+  # Set this with the way back to `device-plugin`, until the last pod with a claim has ended.
+  finishClaims: false
+
 # Offer nothing, and judge the placements that another plugin makes (docs/migration.md).
 shadow: false
 
@@ -63,14 +69,14 @@ seLinuxOptions:
 podSecurityContext: {}
 securityContext: {}
 
-# The kubelet's --root-dir, which holds pod-resources/.
+# The kubelet's --root-dir, which holds pod-resources/ and plugins_registry/.
 kubeletDir: /var/lib/kubelet
 # A stock kubelet keeps this path whatever its --root-dir.
 devicePluginDir: /var/lib/kubelet/device-plugins
 # On the host, so that faults and the last good config outlive the pod.
 stateDir: /var/lib/devplugin
 
-# These folders are mounted if one of `configs` uses CDI, or has a pool with `multus`. `always` is for
+# These folders are mounted if DRA or one of `configs` uses CDI, or a pool has `multus`. `always` is for
 # configs that reach the ConfigMap in another way.
 cdi:
   always: false

@@ -3,13 +3,15 @@ What the configs need from the pod, as JSON. It fails on a config that cannot wo
 Configs are lowered, and their values read as text, because the plugin accepts `CDI-CRI` and `"yes"`.
 */}}
 {{- define "devplugin.needs" -}}
-{{- $needs := dict "readCdi" .Values.cdi.always "writeCdi" .Values.cdi.always "multus" .Values.multus.always "mig" .Values.migMonitor "mps" dict -}}
+{{- $dra := include "devplugin.dra" . | fromJson -}}
+{{- $cdi := or .Values.cdi.always $dra.driver -}}
+{{- $needs := dict "readCdi" $cdi "writeCdi" $cdi "multus" .Values.multus.always "mig" .Values.migMonitor "mps" dict -}}
 {{- range $name, $written := .Values.configs -}}
   {{- $config := toJson $written | lower | fromJson -}}
   {{- $gpus := not (regexMatch "^(false|no|off)$" (toString ($config.gpus).enabled)) -}}
   {{- if contains "cdi-" (toString (($config.gpus).handover).via) -}}
     {{- $_ := set $needs "readCdi" true -}}
-  {{- else if and $gpus $.Values.gpuOperator.enabled (not $.Values.shadow) -}}
+  {{- else if and $gpus $.Values.gpuOperator.enabled (not $.Values.shadow) (not $dra.serves) -}}
     {{- fail (printf "under the GPU Operator, configs.%s would give pods no GPU; set its gpus.handover.via to cdi-cri" $name) -}}
   {{- end -}}
   {{- if contains "cdi-" (toString ($config.nics).via) -}}

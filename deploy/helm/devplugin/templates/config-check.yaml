@@ -53,7 +53,7 @@ spec:
         - name: check
           image: {{ include "devplugin.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [config, check, /etc/devplugin]
+          args: [config, check, /etc/devplugin{{ if eq (toString .Values.api) "dra" }}, --api=dra{{ end }}]
           {{- with include "devplugin.extraEnv" . }}
           env:
             {{- nindent 12 . }}

@@ -4,6 +4,7 @@
 {{- $hardware := not .Values.topology -}}
 {{- $image := include "devplugin.image" . -}}
 {{- $needs := include "devplugin.needs" . | fromJson -}}
+{{- $dra := include "devplugin.dra" . | fromJson -}}
 {{- $cdiDirs := ternary .Values.cdi.dirs list $needs.readCdi -}}
 {{- $mpsRoots := list -}}
 {{- range $needs.mps }}{{ $mpsRoots = append $mpsRoots .root | uniq }}{{ end -}}
@@ -89,6 +90,9 @@ spec:
             - {name: DEVPLUGIN_EXPOSE_POD_NAMES, value: {{ quote .Values.exposePodNames }}}
             - {name: DEVPLUGIN_LOG_FORMAT, value: {{ .Values.logFormat }}}
             - {name: DEVPLUGIN_LOG_LEVEL, value: {{ .Values.logLevel }}}
+            {{- if $dra.serves }}
+            - {name: DEVPLUGIN_API, value: dra}
+            {{- end }}
             {{- if .Values.shadow }}
             - {name: DEVPLUGIN_SHADOW, value: "true"}
             {{- end }}
@@ -151,6 +155,9 @@ spec:
           volumeMounts:
             # Folders, not sockets: a kubelet that restarts makes new ones.
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            {{- if $dra.driver }}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
+            {{- end }}
             {{- include "devplugin.nodeMounts" . | nindent 12 }}
             {{- range $i, $dir := $cdiDirs }}
             - {name: cdi-{{ $i }}, mountPath: {{ quote $dir }}, readOnly: {{ not (and $needs.writeCdi (eq $dir (last $cdiDirs))) }}}
@@ -177,6 +184,10 @@ spec:
             {{- end }}
       volumes:
         {{- include "devplugin.nodeVolumes" . | nindent 8 }}
+        {{- if $dra.driver }}
+        - name: plugins-registry
+          hostPath: {path: {{ printf "%s/plugins_registry" .Values.kubeletDir | clean | quote }}, type: Directory}
+        {{- end }}
         {{- range $i, $dir := $cdiDirs }}
         - name: cdi-{{ $i }}
           hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}

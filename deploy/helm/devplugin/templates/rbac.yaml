@@ -37,6 +37,22 @@ rules:
     resources: [noderesourcetopologies]
     verbs: [list, watch, create, patch, delete]
   {{- end }}
+  {{- /* dra.yaml confines these writes likewise. */}}
+  {{- if (include "devplugin.dra" . | fromJson).driver }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status]
+    verbs: [patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]  # asked for from Kubernetes 1.36
+    resourceNames: [devplugin]
+    verbs: ["associated-node:patch"]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
