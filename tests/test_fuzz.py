@@ -33,6 +33,8 @@ from devplugin.extender.cache import ClusterCache, NodeManifest
 from devplugin.extender.judging import verdicts
 from devplugin.extender.summary import summarise
 from devplugin.frontends.deviceplugin.folder import Folder
+from devplugin.frontends.dra import claims
+from devplugin.frontends.dra.plan import users_of
 from devplugin.frontends.nri import nri_pb2, ttrpc
 from devplugin.hardware import numa, pci, rdma
 from devplugin.health import Tracker
@@ -42,6 +44,7 @@ from devplugin.kube.kubeconfig import Kubeconfig, Program
 from devplugin.kube.login import Login
 from devplugin.kube.manifests import PodManifest
 from devplugin.model import InputError
+from devplugin.model.claims import ClaimName
 from devplugin.node import allocations_file, config_source, nvml_release
 from devplugin.node.allocations import Allocations
 from devplugin.node.conflicts import withheld
@@ -255,6 +258,13 @@ async def node_event(api):
         sendable(conditions, tracker.cordons.warnings, metadata.managers("metadata", "labels"))
 
 
+async def claim_and_pod(api):
+    """One document stands for both, since their fields differ."""
+    if found := await claims.get_claim(api, ClaimName("d", "c", "u")):
+        users = users_of(found.slots, await claims.get_consumer(api, [found]))
+        sendable(found, [user.spec for user in users])
+
+
 def pod_resources(path):
     data = path.read_bytes()
     sendable(list(podresources.PodResources(path)._decode(data, set()).items()))
@@ -265,6 +275,7 @@ def listed_pod():
     pod = podresources_pb2.PodResources(name="p", namespace="d")
     container = pod.containers.add(name="c", cpu_ids=[1])
     container.devices.add(resource_name="a/b", device_ids=["0"]).topology.nodes.add(ID=1)
+    container.dynamic_resources.add(claim_name="c").claim_resources.add(device_name="gpu-0")
     return podresources_pb2.ListPodResourcesResponse(pod_resources=[pod.SerializeToString()])
 
 
@@ -382,6 +393,19 @@ spec:
   - {name: c, resources: {limits: {nvidia.com/gpu: 2000m}}, env: [{name: NCCL_IB_HCA, value: x}]}
 status: {phase: Running, startTime: "2025-01-01T00:00:00Z"}
 """)
+CLAIM_AND_POD = """
+metadata: {name: p, uid: u, ownerReferences: [{kind: Pod}]}
+spec:
+  resourceClaims: [{name: a, resourceClaimName: c}]
+  containers: [{name: m, resources: {claims: [{name: a, request: r}]}}]
+status:
+  reservedFor: [{resource: pods, name: p, uid: u}]
+  extendedResourceClaimStatus: {requestMappings: [{containerName: m, requestName: r}]}
+  allocation:
+    devices:
+      results: [{request: r/s, driver: devplugin, pool: n/a, device: slot-0}]
+      config: [{source: FromClaim, opaque: {driver: devplugin, parameters: {strategy: spread}}}]
+"""
 NODE_EVENT = """
 type: MODIFIED
 object: {metadata: {name: n, resourceVersion: "2", annotations: {cordon.devplugin/GPU0: fan},
@@ -465,6 +489,9 @@ READERS = {
     "hwloc XML": Row(machine, [LSTOPO], cases=20),
     "NCCL overlay": Row(nccl_overlay, [DUMP], cases=20),
     "faults.json": Row(faults, [*files("released/**/faults.json"), FAULTS], (), file="faults.json"),
+    "claim and pod": Row(
+        api_server(claim_and_pod), [yaml.safe_load(CLAIM_AND_POD)], (*FROM_THE_API, InputError)
+    ),
     "grants.json": state(allocations, "grants.json"),
     "allocations.json": Row(
         allocations, [{"version": 1, "allocations": [ALLOCATION]}], (), file="allocations.json"

@@ -2,14 +2,13 @@
 
 # ruff: noqa: F811  # fixtures are imported by name
 
-import contextlib
 import json
 
 import pytest
 
 from devplugin.kube.objects import NODES, TOPOLOGIES
 from tests.e2e.cluster import until
-from tests.e2e.lab import api_client
+from tests.e2e.lab import writer
 from tests.e2e.pods import GPU, container
 from tests.e2e.whole_cluster import add_node, values  # noqa: F401
 
@@ -49,21 +48,6 @@ def test_the_doctor_reports_on_this_boot(cluster, plugin):
     report = json.loads(until(lambda: cluster.kubectl(*read), "the doctor's report"))["report"]
     passed = {check["id"] for check in report["checks"] if check["status"] == "pass"}
     assert passed >= {"kube.socket", "kube.pod-resources", "kube.permissions"}, report
-
-
-@contextlib.contextmanager
-def writer(cluster, *binding):
-    """Tries writes as the plugin's service account. Admission judges a dry run like any other."""
-    with api_client(
-        cluster, cluster.kubectl("create", "token", "devplugin", *binding).strip()
-    ) as api:
-
-        def refusal(method, path, body=None):
-            headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
-            answer = api.request(method, path, params={"dryRun": "All"}, json=body, headers=headers)
-            return "" if answer.is_success else answer.json()["message"]
-
-        yield refusal
 
 
 @pytest.fixture(scope="module")

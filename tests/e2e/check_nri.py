@@ -8,7 +8,6 @@ import contextlib
 import os
 import resource
 import signal
-from pathlib import Path
 
 import pytest
 import yaml
@@ -144,11 +143,7 @@ def test_a_container_that_starts_while_the_plugin_is_dead_runs_and_gets_an_event
     volumes = [{"name": "gate", "hostPath": {"path": str(tmp_path)}}]
     [pod] = pods.submit(pods.manifest(container(gpus=1, nics=1), before=[waiting], volumes=volumes))
     until(lambda: pods.status(pod).get("startTime"), "its admission")
-    [pid] = (
-        int(path.parent.name)
-        for path in Path("/proc").glob("[0-9]*/comm")
-        if path.exists() and path.read_text() == "devplugin\n"
-    )
+    pid = plugin.pid()
     os.kill(pid, signal.SIGSTOP)  # the runtime gives up on it, and it cannot come back too soon
     (tmp_path / "open").touch()
     try:

@@ -6,6 +6,7 @@ again only when the values differ from those of the module before.
 
 import contextlib
 import json
+import os
 import secrets
 from dataclasses import replace
 from pathlib import Path
@@ -56,9 +57,15 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     # The modules with the default values go last, and so share one installation.
     items.sort(key=lambda item: not hasattr(item.module, "values"))
-    if not config.getoption("lab"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("lab")])
-        items[:] = [item for item in items if not item.get_closest_marker("lab")]
+    lab, gates = config.getoption("lab"), bool(os.environ.get("GATES"))
+    unmet = [
+        item
+        for item in items
+        if (item.get_closest_marker("lab") and not lab)
+        or bool(item.get_closest_marker("gated")) != gates
+    ]
+    config.hook.pytest_deselected(items=unmet)
+    items[:] = [item for item in items if item not in unmet]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -31,6 +31,21 @@ def api_client(cluster, token=None):
     )
 
 
+@contextlib.contextmanager
+def writer(cluster, *binding):
+    """Tries writes as the plugin's service account. Admission judges a dry run like any other."""
+    with api_client(
+        cluster, cluster.kubectl("create", "token", "devplugin", *binding).strip()
+    ) as api:
+
+        def refusal(method, path, body=None):
+            headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
+            answer = api.request(method, path, params={"dryRun": "All"}, json=body, headers=headers)
+            return "" if answer.is_success else answer.json()["message"]
+
+        yield refusal
+
+
 def resolve_locally(name):
     """The lab has no DNS and no kube-proxy. Call this before the pod that needs the name starts."""
     with Path("/etc/hosts").open("a") as hosts:
@@ -61,6 +76,11 @@ def restart_containerd():
 def start_kubelet(policy="none", scope="container", cpus="none"):
     """In the place of the last one, whether that still runs or not."""
     run(_SCRIPT, "restart-kubelet", policy, scope, cpus)
+
+
+def wait_for_kubelets_pods(cluster):
+    own_list = "get", "--raw", f"/api/v1/nodes/{cluster.node}/proxy/pods"
+    until(lambda: json.loads(cluster.kubectl(*own_list))["items"], "the kubelet's list of pods")
 
 
 def _lists_heard():
@@ -101,8 +121,7 @@ class Kubelet:
 
         until(back, "the kubelet to offer the devices again")
         # For a pod in its very first list, the kubelet still counts deleted pods' devices as held.
-        own_list = "get", "--raw", f"/api/v1/nodes/{self._cluster.node}/proxy/pods"
-        until(lambda: json.loads(self._cluster.kubectl(*own_list))["items"], "its list of pods")
+        wait_for_kubelets_pods(self._cluster)
 
     @contextlib.contextmanager
     def static_pod(self, manifest):

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from devplugin.daemon.protocol import PluginStatus
 from devplugin.topology.builtin import MACHINES
+from tests.e2e.claims import wait_for_slots
 from tests.e2e.cluster import condition, until
 from tests.e2e.pods import GPU, NIC
 
@@ -74,6 +75,12 @@ class Plugin:
         text = self.cluster.kubectl("exec", self.name, "--", "devplugin", "status", "-o", "json")
         return msgspec.json.decode(text, type=PluginStatus)
 
+    def pid(self):
+        """Inside the lab, where one instance runs."""
+        named = Path("/proc").glob("[0-9]*/comm")
+        [pid] = (p.parent.name for p in named if p.exists() and p.read_text() == "devplugin\n")
+        return int(pid)
+
     def log(self):
         return self.cluster.kubectl("logs", self.name)
 
@@ -97,7 +104,11 @@ class Plugin:
 
     def wait_until_offered(self):
         """Until the scheduler sees what the plugin offers."""
-        self.wait_for({resource.name: resource.healthy for resource in self.status().resources})
+        counts = {resource.name: resource.healthy for resource in self.status().resources}
+        if {"name": "DEVPLUGIN_API", "value": "dra"} in self.pod["spec"]["containers"][0]["env"]:
+            wait_for_slots(self.cluster, counts)
+        else:
+            self.wait_for(counts)
 
     def upgrade(self, values, *flags):
         """Returns as the rollout begins."""

@@ -261,6 +261,13 @@ A_GPU, A_NIC = HGX.gpus[1], HGX.nics[1]
         ("volcano.sh/vgpu-number", "slice-4", HGX.gpus),
         ("rdma/pool", "17", HGX.nics),
         ("amd.com/gpu", "0000:ff:00.0", []),
+        ("claim:devplugin", A_NIC.id, [A_NIC]),
+        ("claim:gpu.nvidia.com", "gpu-2-mig-19-0-1", [HGX.gpus[2]]),
+        ("claim:gpu.nvidia.com", "gpu-99", HGX.gpus),
+        ("claim:example.com", HGX.gpus[5].id.lower(), [HGX.gpus[5]]),
+        ("claim:example.com", "some-gpu", HGX.gpus),
+        ("claim:dra.net", "pci-" + A_NIC.id.replace(":", "-").replace(".", "-"), [A_NIC]),
+        ("claim:compute-domain.nvidia.com", "channel-0", []),
     ],
 )
 def test_a_device_may_be_held_under_any_resource_or_id(resource, id_, devices):

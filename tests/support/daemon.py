@@ -142,13 +142,13 @@ def ids(*allocations):
 
 
 @contextlib.asynccontextmanager
-async def bench(machine=None, config="version: 1"):
+async def bench(machine=None, config="version: 1", api_server=ApiServer, simulated=Kubelet):
     """Without the daemon. A built-in machine's devices go by their names."""
     machine = by_name(MACHINES[machine]()) if isinstance(machine, str) else machine
     with short_folder() as root:
         async with (
-            ApiServer(root / "kubeconfig") as api,
-            Kubelet(root, random.Random(1), api) as kubelet,
+            api_server(root / "kubeconfig") as api,
+            simulated(root, random.Random(1), api) as kubelet,
         ):
             made = Bench(root, kubelet, api, machine)
             made.configure(config)
