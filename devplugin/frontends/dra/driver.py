@@ -139,8 +139,10 @@ class Driver:
         try:
             prepared = await self._preparer.prepare(names) if names else []
         except (InputError, ApiError, DecodeError, OSError) as error:
+            why = printable(str(error))[:500]  # the kubelet shows it in an Event on the pod
             for name in names:  # they are placed together, or not at all
-                answer.claims[name.uid].error = _refusal("prepare", name, error)
+                log.warning("Cannot prepare the claim %s/%s: %s", name.namespace, name.name, why)
+                answer.claims[name.uid].error = why
             return answer
         for claimed, device, cdi_names in prepared:
             # The kubelet does not hold us to the slot's name. The real one shows in PodResources.
@@ -153,14 +155,8 @@ class Driver:
         return answer
 
     async def _unprepare(self, request: bytes) -> Message:
-        names = _names(request)
-        answer = pb.UnprepareResponse(claims={name.uid: pb.UnpreparedClaim() for name in names})
-        try:
-            await self._preparer.unprepare(names)
-        except (InputError, OSError) as error:
-            for name in names:
-                answer.claims[name.uid].error = _refusal("unprepare", name, error)
-        return answer
+        await self._preparer.unprepare(names := _names(request))
+        return pb.UnprepareResponse(claims={name.uid: pb.UnpreparedClaim() for name in names})
 
     async def _watch_health(self, _: bytes, context: _Context) -> None:
         """Tells of every device, under the name that Prepare gives it. A cordon is no fault."""
@@ -191,10 +187,3 @@ def _unary(method: Callable[[bytes], Awaitable[Message]]) -> "grpc.RpcMethodHand
 def _names(request: bytes) -> list[ClaimName]:
     claims = pb.ClaimsRequest.FromString(request).claims
     return list(dict.fromkeys(ClaimName(each.namespace, each.name, each.uid) for each in claims))
-
-
-def _refusal(verb: str, name: ClaimName, error: Exception) -> str:
-    """Logs an error, and returns it as the kubelet will show it in an Event on the pod."""
-    why = printable(str(error))[:500]
-    log.warning("Cannot %s the claim %s/%s: %s", verb, name.namespace, name.name, why)
-    return why

@@ -98,10 +98,11 @@ class Preparer:
         return prepared
 
     async def unprepare(self, names: Collection[ClaimName]) -> None:
-        """Frees these claims' devices, if they have any. Raises InputError or OSError."""
+        """Frees these claims' devices, if they have any. It never fails: their pods could not end."""
         async with self._planning, awaited_lock(self._lock_file):
             for name in names:
-                await in_thread(partial(self._spec(name).unlink, missing_ok=True))
+                with contextlib.suppress(InputError, OSError):
+                    await in_thread(self._spec(name).unlink)
             await self._store.refresh()
             await self._store.set_claims(names, ())
 

@@ -177,6 +177,7 @@ async def test_a_claim_that_cannot_be_served_is_told_why_and_holds_nothing():
             await n.prepare(*n.pod("p", main=[n.claim("a", gpus=1, config=IN_ORDER), spread]))
         with pytest.raises(Refusal, match="is no UID"):
             await n.prepare("../x")
+        await n.unprepare("../x")
         with pytest.raises(Refusal, match="404"):
             await n.prepare("absent")
         assert [each["free"] for each in (await n.status())["resources"]] == [8, 8]
