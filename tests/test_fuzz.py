@@ -262,7 +262,7 @@ async def claim_and_pod(api):
     """One document stands for both, since their fields differ."""
     if found := await claims.get_claim(api, ClaimName("d", "c", "u")):
         users = users_of(found.slots, await claims.get_consumer(api, [found]))
-        sendable(found, [user.spec for user in users])
+        sendable(found.slots, found.strategies, [user.spec for user in users])
 
 
 def pod_resources(path):

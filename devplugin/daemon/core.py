@@ -229,16 +229,18 @@ class Core:
         """Most nodes never need one, and a start has no time for needless imports."""
         from devplugin.frontends.dra.driver import Driver
         from devplugin.frontends.dra.preparer import Preparer
+        from devplugin.frontends.dra.records import ClaimRecords
         from devplugin.frontends.dra.slices import Slices
 
         api, node, options = self.api, self.node, self.options
         assert api and self.node_object
-        state_dir, cdi_dir = options.state_dir, options.cdi_dirs[-1]
-        preparer = Preparer(
-            api, node, self.store, self._sandbox, self.answers, options.timeouts, state_dir, cdi_dir
-        )
+        state_dir, timeouts = options.state_dir, options.timeouts
+        records = ClaimRecords(api, node, self.store, timeouts, state_dir, options.cdi_dirs[-1])
+        preparer = Preparer(api, node, records, self._sandbox, self.answers, timeouts)
         slices = Slices(api, node, self.node_object)
-        return Driver(options.kubelet_dir, state_dir, api.node_name, node, preparer, slices)
+        return Driver(
+            options.kubelet_dir, state_dir, api.node_name, node, records, preparer, slices
+        )
 
     async def _apply_if_changed(self, wait: bool = True) -> None:
         if self.source.current.text != self.node.config.text:

@@ -1,4 +1,4 @@
-"""Runs the front end that `--api` names, and the other for as long as its pods need it.
+"""Runs the front end that `--api` names, and the other for the sake of its earlier pods.
 
 Pods from before a change of API still need the old one. A device plugin's could not restart a
 container without it, and a claim's could not end. So it lingers, and grants nothing new.
@@ -17,6 +17,7 @@ from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.node.state import Node
 from devplugin.node.store import AllocationStore
 from devplugin.system import locks
+from devplugin.system.changes import Changes
 
 if TYPE_CHECKING:
     from devplugin.frontends.dra.driver import Driver
@@ -45,11 +46,16 @@ class FrontEnds:
         self._registry, self._state_dir = kubelet_dir / "plugins_registry", state_dir
         self._driver: Driver | None = None
         self._is_standing_by = False
+        self._changes = Changes()
+        store.subscribe(self._changes.notify)
 
     async def run(self) -> None:
         async with self._only_api(), asyncio.TaskGroup() as tasks:
             tasks.create_task(self._device_plugin.run())
-            if self._make_driver and (self._dra or self._has_claims()):
+            if self._make_driver:
+                # The kubelet unprepares even a claim that we refused, and have no record of.
+                if not self._dra and not (self._has_served_dra() and self._may_register()):
+                    await self._changes.until(self._has_claims)
                 self._driver = self._driver or self._make_driver()
                 tasks.create_task(self._driver.run())
 
@@ -65,9 +71,9 @@ class FrontEnds:
 
     def not_ready(self) -> str | None:
         """One that stands by is ready, or a rolling update would never stop the other."""
-        if self._has_claims() and not (self._make_driver and os.access(self._registry, os.W_OK)):
-            needs = f"the API server and {self._registry}"
-            return f"pods with claims cannot end without {needs}; set the chart's dra.finishClaims"
+        if (self._dra or self._has_claims()) and not self._may_register():
+            needs = f"the API server and a writable {self._registry}"
+            return f"claims need {needs}; check the chart's kubeletDir and dra.finishClaims"
         if self._is_standing_by:
             return None
         if why := self._device_plugin.not_ready():
@@ -82,6 +88,12 @@ class FrontEnds:
     @property
     def _dra(self) -> bool:
         return self._node.state.resources.by_claims
+
+    def _may_register(self) -> bool:
+        return self._make_driver is not None and os.access(self._registry, os.W_OK)
+
+    def _has_served_dra(self) -> bool:
+        return os.access(self._state_dir / "dra.lock", os.F_OK)
 
     def _has_claims(self) -> bool:
         return any(record.is_of_our_claims for record in self._store.allocations.records)

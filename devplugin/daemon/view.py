@@ -13,10 +13,11 @@ from devplugin.node.allocations import Allocations
 from devplugin.node.config_source import ConfigSource
 from devplugin.node.state import Node, NodeState
 from devplugin.node.store import AllocationStore
-from devplugin.resources import ACCOMPANYING, AdvertisedResource
+from devplugin.resources import ACCOMPANYING, AdvertisedResource, Pool
 from devplugin.system.jobs import Supervisor
 
 _NO_NRI = "NRI adjusts no container that gets its devices through DRA; give RDMA pods IPC_LOCK"
+_Counts = tuple[AdvertisedResource | Pool, int, int, int]  # total, healthy and free
 
 
 @dataclass(frozen=True)
@@ -79,29 +80,35 @@ class View:
         )
 
     def _resources(self, state: NodeState) -> Iterator[ResourceStatus]:
-        lists, by_claims = state.device_lists(), state.resources.by_claims
-        # What pods hold through the other API is out of service to this one.
-        own = frozenset(r for r in state.allocations.records if bool(r.claimed) == by_claims)
-        for name, advertised in state.resources.advertised.items():
+        counted = _slots(state) if state.resources.by_claims else _ids(state)
+        for advertised, total, allocatable, schedulable in counted:
+            name = advertised.resource
             strategy = advertised.strategy if isinstance(advertised, AdvertisedResource) else None
-            entries = advertised.entries.values() if by_claims else lists[name]
-            allocatable, held = (
-                sum(e.healthy for e in entries),
-                Allocations(records=own).held_ids(name),
-            )
-            schedulable = max(
-                0, allocatable - len(held & advertised.healthy_ids if by_claims else held)
-            )
             yield ResourceStatus(
                 name=name,
                 mode=advertised.mode,
                 strategy=strategy,
                 watched=self.front_end.is_watched(name),
-                total=len(entries),
+                total=total,
                 healthy=allocatable,
                 free=schedulable,
                 mps=isinstance(advertised, AdvertisedResource) and advertised.mps,
             )
+
+
+def _ids(state: NodeState) -> Iterator[_Counts]:
+    """As the device plugin lists them. A device that a claim holds is listed as unhealthy."""
+    lists = state.device_lists()
+    granted = Allocations(records=frozenset(r for r in state.allocations.records if not r.claimed))
+    for name, advertised in state.resources.advertised.items():
+        healthy = sum(entry.healthy for entry in lists[name])
+        yield advertised, len(lists[name]), healthy, max(0, healthy - len(granted.held_ids(name)))
+
+
+def _slots(state: NodeState) -> Iterator[_Counts]:
+    """As the DRA driver publishes them."""
+    for each in state.resources.advertised.values():
+        yield each, len(each.entries), len(each.healthy_ids), len(state.allocations.free(each))
 
 
 def _devices(state: NodeState, listing: Listing) -> Iterator[DeviceStatus]:

@@ -26,7 +26,7 @@ from devplugin.model import Listing, Machine, PodName, Role, Specs
 from devplugin.model.claims import OUR_CLAIMS, ClaimedSlot, ClaimName, listed_under
 from devplugin.model.ids import candidate_of
 from devplugin.model.pods import merged, peak
-from devplugin.resources import AdvertisedResource, Pool
+from devplugin.resources import AdvertisedResource, Pool, Resources
 
 _NONE: frozenset[str] = frozenset()
 
@@ -57,6 +57,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     def is_of_our_claims(self) -> bool:
         """Also true where the records were lost, and only the kubelet's list tells of the claim."""
         return self.claimed is not None or self.resource == OUR_CLAIMS
+
+    def is_of_other_api(self, resources: Resources) -> bool:
+        """Whether it is a claim's under the device plugin, or a device plugin's under DRA."""
+        return bool(self.claimed) != resources.by_claims
 
     @property
     def candidates(self) -> set[str]:

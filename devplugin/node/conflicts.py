@@ -37,7 +37,7 @@ def _withheld_by(record: Allocation, resources: Resources) -> Iterator[str]:
     withdrawn = record.ids.difference(advertised.entries if advertised else ())
     if isinstance(advertised, AdvertisedResource) and record.ours and record.mps != advertised.mps:
         withdrawn = record.ids
-    if bool(record.claimed) != resources.by_claims:
+    if record.is_of_other_api(resources):
         withdrawn = record.ids
     names_nics = isinstance(advertised, AdvertisedResource) and not advertised.of_gpus
     for candidate in map(candidate_of, withdrawn):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from devplugin.kube.objects import NODES
 from devplugin.node.holders import possibly_held, read_allocations
 from tests.support.daemon import TRUSTING
 from tests.support.dra import Refusal, dra_bench
@@ -33,6 +34,7 @@ async def test_dra_waits_for_the_device_plugins_end_and_then_serves_its_pods_ids
         await n.kubelet.wait_for(GPU, lambda listed: {d.id for d in listed if d.healthy} == held)
         assert "through DRA" in await refusal_to_allocate(n, min(held))
         assert held.isdisjoint(await n.run("claim", gpus=5))
+        n.api.patch(NODES, {"status": {"allocatable": {GPU: "3"}}})  # and it lags behind from here
         await n.delete("limits")
         await n.until_slots(8, 8)
         await eventually(lambda: GPU not in n.kubelet.registry.clients)
@@ -61,6 +63,16 @@ async def test_the_device_plugin_withholds_claimed_devices_and_sees_their_claims
             await n.end("old")
             await n.kubelet.wait_for(GPU, lambda listed: all(d.healthy for d in listed))
             assert await n.admit(gpus=3) == held
+
+
+@in_loop
+async def test_a_driver_lingers_for_a_claim_that_was_refused_and_so_has_no_record():
+    async with dra_bench() as n:
+        async with n.driver():
+            await n.until_slots(8, 8)
+        async with n.driver(dra=False):
+            await n.unprepare("refused")
+            await n.until_slots(0, 0)
 
 
 @in_loop

@@ -57,6 +57,11 @@ def test_only_a_driver_gets_its_mounts_and_rights_and_the_policy(values, serves,
     assert may_write_slices(**values) == (POLICY in render(**values)) == has_driver
 
 
+def test_two_resources_cannot_share_a_class():
+    pools = [{"resource": "rdma/hca_a"}, {"resource": "rdma/hca-a"}]
+    assert "would both have the DeviceClass" in helm(DRA | other(nics={"pools": pools})).stderr
+
+
 def test_an_upgrade_checks_the_configs_for_dra():
     job = render("--is-upgrade", **DRA)["Job", "devplugin-config-check"]
     assert "--api=dra" in job["spec"]["template"]["spec"]["containers"][0]["args"]

@@ -265,7 +265,7 @@ def test_the_node_changes_its_api_under_running_pods(cluster, plugin, pods, hold
     claimant, other = holders(claim(gpus=3, nics=3)), holders(claim(gpus=1, nics=1))
     free = everything(plugin).without(pods.devices(claimant))
     pods.wait_until_running(other)
-    change({"api": "device-plugin", "dra": {"finishClaims": True}})
+    change({"api": "device-plugin"})
     plugin.wait_for({GPU: 4, NIC: 4})
     assert not slots(cluster)
     pods.delete(other)  # which takes a DRA driver

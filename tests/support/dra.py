@@ -13,6 +13,7 @@ from tests.support.plugin import GPU, NIC, eventually
 
 API = "/apis/resource.k8s.io/v1"
 SLICES, CLAIMS = f"{API}/resourceslices", f"{API}/namespaces/default/resourceclaims"
+PODS = "/api/v1/namespaces/default/pods"
 PLUGIN = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
 RAILS = {"nics": {"include": ["rails"]}}
 
@@ -20,7 +21,7 @@ RAILS = {"nics": {"include": ["rails"]}}
 class ClaimsApi(ApiServer):
     def __init__(self, kubeconfig):
         super().__init__(kubeconfig)
-        self.slices, self.documents, self.statuses = {}, {}, {}
+        self.slices, self.documents = {}, {}
         self.label_node({})
 
     def slots(self, resource):
@@ -39,8 +40,11 @@ class ClaimsApi(ApiServer):
         if path in self.documents:
             return HTTPStatus.OK, json.dumps(self.documents[path]).encode()
         if path.removesuffix("/status") in self.documents:
-            self.statuses[path.split("/")[-2]] = json.loads(sent)["status"]["devices"]
+            self.documents[path.removesuffix("/status")]["status"] |= json.loads(sent)["status"]
             return HTTPStatus.OK, b"{}"
+        if "status.phase=Pending" in query.get("fieldSelector", ""):
+            pods = [each for at, each in self.documents.items() if "/pods/" in at]
+            return HTTPStatus.OK, json.dumps({"items": pods}).encode()
         if path.startswith(CLAIMS):
             return HTTPStatus.NOT_FOUND, b"{}"
         if not path.startswith(SLICES):
@@ -161,7 +165,7 @@ class DraNode:
             containers[kind].append({"name": container, "resources": {"claims": claims}})
         claims = sorted({each.partition("/")[0] for used in uses.values() for each in used})
         metadata = {"namespace": "default", "name": name, "uid": name}
-        self.api.documents[f"/api/v1/namespaces/default/pods/{name}"] = {
+        self.api.documents[f"{PODS}/{name}"] = {
             "metadata": metadata | {"annotations": {"devplugin/strategy": strategy}},
             "spec": containers
             | {"resourceClaims": [{"name": c, "resourceClaimName": c} for c in claims]},
@@ -192,6 +196,7 @@ class DraNode:
 
     def force_delete(self, name):
         del self.api.documents[f"{CLAIMS}/{name}"]
+        self.api.documents.pop(f"{PODS}/{name}", None)
         self.kubelet.prepared.pop(name, None)
 
     async def unprepare(self, name, socket=None):

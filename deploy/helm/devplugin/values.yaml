@@ -35,8 +35,9 @@ stages: {}
 # How pods get devices: `device-plugin`, or `dra` for ResourceClaims (docs/dra.md).
 api: device-plugin
 dra:
-  # Set this with the way back to `device-plugin`, until the last pod with a claim has ended.
-  finishClaims: false
+  # Keeps the driver's mounts and rights under `device-plugin`, or pods with claims could not end.
+  # `auto` keeps them if the installed release has them, which `helm template` cannot tell.
+  finishClaims: auto
 
 # Offer nothing, and judge the placements that another plugin makes (docs/migration.md).
 shadow: false

@@ -4,14 +4,16 @@ The kubelet names only the claims. Their slots, their pod and its containers hav
 """
 
 import asyncio
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from http import HTTPStatus
 from typing import Literal
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct, field
 
-from devplugin.kube import Api
+from devplugin.kube import Api, ApiError
 from devplugin.kube.manifests import PodManifest
 from devplugin.kube.objects import Metadata
 from devplugin.kube.pods import pod_path
@@ -31,8 +33,10 @@ class Claim(Struct, frozen=True, kw_only=True):
     slots: tuple[ClaimedSlot, ...]
     consumers: Mapping[str, str]
     """The names of the pods that it is reserved for, by UID."""
-    strategy: str | None
-    class_strategy: str | None
+    strategies: frozenset[str]
+    class_strategies: frozenset[str]
+    named: Mapping[Slot, str]
+    """The IDs of the devices that we have named in its status."""
 
 
 class Consumer(Struct, frozen=True):
@@ -41,18 +45,19 @@ class Consumer(Struct, frozen=True):
     spec: PodSpec
     uses: Mapping[str, set[tuple[str, str]]]
     """By container, the names of its claims, each with a request; or with "" for all of them."""
+    variables: Mapping[str, frozenset[str]]
+    """By container, the names in its own `env`."""
 
 
 async def get_claim(api: Api, name: ClaimName) -> Claim | None:
-    """Returns None if it is not allocated, or is a namesake. Raises InputError or ApiError."""
+    """Returns None if it is not allocated, or has another UID. Raises InputError or ApiError."""
     found = decode_json(await api.get(_path(name), {}, _GET_SECONDS), _ResourceClaim)
-    if found.metadata.uid != name.uid or not found.status.allocation:
+    if name.uid not in ("", found.metadata.uid) or not found.status.allocation:
         return None
-    devices = found.status.allocation.devices
+    name, devices = name._replace(uid=found.metadata.uid), found.status.allocation.devices
     results = [result for result in devices.results if result.driver == DRIVER]
     if any(result.admin_access for result in results):
         raise InputError(f"claim {name.name}: a slot is no device, so adminAccess cannot show one")
-    strategies = dict(_strategies(name, devices.config))
     private = any(owner.get("kind") == "Pod" for owner in found.metadata.owner_references)
     return Claim(
         name=name,
@@ -62,30 +67,57 @@ async def get_claim(api: Api, name: ClaimName) -> Claim | None:
             for each in results
         ),
         consumers={c.uid: c.name for c in found.status.reserved_for if c.resource == "pods"},
-        strategy=strategies.get("FromClaim"),
-        class_strategy=strategies.get("FromClass"),
+        strategies=frozenset(_strategies(name, devices.config, "FromClaim")),
+        class_strategies=frozenset(_strategies(name, devices.config, "FromClass")),
+        named={
+            Slot(each.pool, each.device): str(each.data.get("id"))
+            for each in found.status.devices
+            if each.driver == DRIVER and isinstance(each.data, dict)
+        },
     )
 
 
 async def get_consumer(api: Api, claims: Sequence[Claim]) -> Consumer | None:
     """The first pod for which all these claims are reserved, if any is. Raises ApiError."""
     uids = [uid for uid in claims[0].consumers if all(uid in each.consumers for each in claims)]
-    if not uids:
-        return None
-    name = PodName(claims[0].name.namespace, claims[0].consumers[uids[0]])
-    text = await api.get(pod_path(name), {}, _GET_SECONDS)
+    for uid in uids:
+        name = PodName(claims[0].name.namespace, claims[0].consumers[uid])
+        try:
+            return _consumer(await api.get(pod_path(name), {}, _GET_SECONDS))
+        except ApiError as error:
+            if error.code != HTTPStatus.NOT_FOUND or uid == uids[-1]:
+                raise  # else it is gone, and the call is for another that shares the claims
+    return None
+
+
+async def promised_slots(api: Api) -> set[Slot]:
+    """The slots of the claims of this node's pods that have yet to start. Raises ApiError."""
+    selector = f"spec.nodeName={api.node_name},status.phase=Pending"
+    query = {"fieldSelector": selector, "resourceVersion": "0"}  # from the server's cache
+    pods = decode_json(await api.get("/api/v1/pods", query, _GET_SECONDS), _Pods).items or ()
+    slots: set[Slot] = set()
+    for namespace, name in {
+        (p.metadata.namespace, n) for p in pods for n in p.claims.values() if n
+    }:
+        with contextlib.suppress(InputError):  # it will be refused, and so needs no device
+            claim = await get_claim(api, ClaimName(namespace, name, uid=""))
+            slots.update(each.slot for each in (claim.slots if claim else ()))
+    return slots
+
+
+def _consumer(text: bytes) -> Consumer:
     pod = decode_json(text, _Pod)
-    entries = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
-    names = {entry.name: entry.resource_claim_name for entry in entries}
+    containers, names = (*pod.spec.init_containers, *pod.spec.containers), pod.claims
+    variables = {each.name: frozenset(v.name for v in each.env) for each in containers}
     uses = {
-        container.name: {(names.get(u.name, ""), u.request) for u in container.resources.claims}
-        for container in (*pod.spec.init_containers, *pod.spec.containers)
+        each.name: {(names.get(use.name, ""), use.request) for use in each.resources.claims}
+        for each in containers
     }
     of_limits = pod.status.extended_resource_claim_status
     for mapping in of_limits.request_mappings:
         use = of_limits.resource_claim_name, mapping.request_name
         uses.setdefault(mapping.container_name, set()).add(use)
-    return Consumer(decode_json(text, PodManifest).to_model(), uses)
+    return Consumer(decode_json(text, PodManifest).to_model(), uses, variables)
 
 
 async def write_status(api: Api, name: ClaimName, devices: Mapping[Slot, Device]) -> None:
@@ -114,17 +146,17 @@ def _path(name: ClaimName) -> str:
     return f"{RESOURCE_API}/namespaces/{namespace}/resourceclaims/{claim}"
 
 
-def _strategies(name: ClaimName, configs: Sequence["_Config"]) -> Iterator[tuple[str, str]]:
-    """Each strategy that our opaque parameters name, after where those come from."""
+def _strategies(name: ClaimName, configs: Sequence["_Config"], source: str) -> Iterator[str]:
+    """Each strategy that our opaque parameters from this source name."""
     for config in configs:
-        if config.opaque and config.opaque.driver == DRIVER:
+        if config.source == source and config.opaque and config.opaque.driver == DRIVER:
             try:
                 parameters = decode_json(config.opaque.parameters, _Parameters)
             except msgspec.DecodeError as error:
                 valid = "write `parameters: {strategy: NAME}`"
                 raise InputError(f"claim {name.name}: {error}; {valid}") from None
             if parameters.strategy:
-                yield config.source, parameters.strategy
+                yield parameters.strategy.lower()
 
 
 class _Parameters(Struct, forbid_unknown_fields=True):
@@ -165,7 +197,15 @@ class _Reservation(Struct):
     uid: str
 
 
+class _DeviceStatus(Struct):
+    driver: str
+    pool: str
+    device: str
+    data: object = None
+
+
 class _ClaimStatus(Struct, rename="camel"):
+    devices: list[_DeviceStatus] = []
     allocation: _Allocation | None = None
     reserved_for: list[_Reservation] = []
 
@@ -184,8 +224,13 @@ class _Resources(Struct):
     claims: list[_Use] = []
 
 
+class _Variable(Struct):
+    name: str
+
+
 class _Container(Struct):
     name: str
+    env: list[_Variable] = []
     resources: _Resources = field(default_factory=_Resources)
 
 
@@ -217,6 +262,22 @@ class _PodStatus(Struct, rename="camel"):
     extended_resource_claim_status: _ClaimOfLimits = field(default_factory=_ClaimOfLimits)
 
 
+class _Namespaced(Struct):
+    namespace: str = ""
+
+
 class _Pod(Struct):
+    metadata: _Namespaced
     spec: _PodSpec
     status: _PodStatus = field(default_factory=_PodStatus)
+
+    @property
+    def claims(self) -> dict[str, str]:
+        """The ResourceClaim behind each name in the spec, and under "" that of its limits."""
+        entries = (*self.spec.resource_claims, *self.status.resource_claim_statuses)
+        of_limits = self.status.extended_resource_claim_status.resource_claim_name
+        return {"": of_limits} | {entry.name: entry.resource_claim_name for entry in entries}
+
+
+class _Pods(Struct):
+    items: list[_Pod] | None = None

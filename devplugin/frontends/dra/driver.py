@@ -20,6 +20,7 @@ from msgspec import DecodeError
 
 from devplugin.frontends.dra import dra_pb2 as pb
 from devplugin.frontends.dra.preparer import Preparer
+from devplugin.frontends.dra.records import ClaimRecords
 from devplugin.frontends.dra.slices import Slices
 from devplugin.kube import ApiError
 from devplugin.model import InputError
@@ -51,12 +52,13 @@ class Driver:
         state_dir: Path,
         node_name: str,
         node: Node,
+        records: ClaimRecords,
         preparer: Preparer,
         slices: Slices,
     ) -> None:
         self._folder, self._state_dir = kubelet_dir.absolute() / "plugins_registry", state_dir
         self._node_name, self._node = node_name, node
-        self._preparer, self._slices = preparer, slices
+        self._records, self._preparer, self._slices = records, preparer, slices
         self._unregistered: str | None = _UNREGISTERED
         self._changes, self._is_stopping = Changes(), False
         node.subscribe(lambda *_: self._changes.notify())
@@ -72,7 +74,8 @@ class Driver:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._slices.watch.run())
             tasks.create_task(self._slices.run(self._state_dir, lambda: self.registered))
-            tasks.create_task(self._preparer.release_orphans())
+            tasks.create_task(self._records.release_orphans())
+            tasks.create_task(self._records.restore_lost())
             while True:
                 await self._serve(self._folder / f"{DRIVER}-{secrets.token_hex(4)}.sock")
 
@@ -139,7 +142,8 @@ class Driver:
         try:
             prepared = await self._preparer.prepare(names) if names else []
         except (InputError, ApiError, DecodeError, OSError) as error:
-            why = printable(str(error))[:500]  # the kubelet shows it in an Event on the pod
+            source = "the API server: " if isinstance(error, ApiError | DecodeError) else ""
+            why = printable(f"{source}{error}")[:500]  # the kubelet shows it in an Event
             for name in names:  # they are placed together, or not at all
                 log.warning("Cannot prepare the claim %s/%s: %s", name.namespace, name.name, why)
                 answer.claims[name.uid].error = why
@@ -155,7 +159,7 @@ class Driver:
         return answer
 
     async def _unprepare(self, request: bytes) -> Message:
-        await self._preparer.unprepare(names := _names(request))
+        await self._records.release(names := _names(request))
         return pb.UnprepareResponse(claims={name.uid: pb.UnpreparedClaim() for name in names})
 
     async def _watch_health(self, _: bytes, context: _Context) -> None:

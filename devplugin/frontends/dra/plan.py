@@ -12,9 +12,10 @@ from devplugin.frontends.dra.claims import Consumer
 from devplugin.model import Container, ContainerSpec, Grants, PodName, PodSpec, Role
 from devplugin.model.claims import ClaimedSlot
 from devplugin.model.pods import merged
+from devplugin.node.allocations import Allocation
 from devplugin.placement import ContainerRequest, Decision
 
-_NOBODY = Consumer(PodSpec(name=PodName("", ""), uid="", containers=()), {})
+_NOBODY = Consumer(PodSpec(name=PodName("", ""), uid="", containers=()), {}, {})
 
 
 class User(NamedTuple):
@@ -22,6 +23,8 @@ class User(NamedTuple):
 
     spec: ContainerSpec
     slots: frozenset[ClaimedSlot]
+    variables: frozenset[str] = frozenset()
+    """The names in its own `env`."""
 
 
 def users_of(slots: Collection[ClaimedSlot], consumer: Consumer | None) -> list[User]:
@@ -34,7 +37,7 @@ def users_of(slots: Collection[ClaimedSlot], consumer: Consumer | None) -> list[
     for container in consumer.spec.containers:
         uses = consumer.uses.get(container.name, set())
         if own := [s for s in slots if uses & {(s.claim.name, ""), (s.claim.name, s.request)}]:
-            users.append(User(container, frozenset(own)))
+            users.append(User(container, frozenset(own), consumer.variables[container.name]))
     ordered = sorted(
         users, key=lambda u: (u.spec.role is Role.INIT, sum(o.slots < u.slots for o in users))
     )
@@ -44,8 +47,8 @@ def users_of(slots: Collection[ClaimedSlot], consumer: Consumer | None) -> list[
 
 
 async def plan(
-    resources: Mapping[ClaimedSlot, str],
-    settled: Mapping[ClaimedSlot, str],
+    wanted: Mapping[ClaimedSlot, str],
+    settled: Mapping[ClaimedSlot, Allocation],
     consumer: Consumer | None,
     strategy: str | None,
     free: Grants,
@@ -53,10 +56,11 @@ async def plan(
 ) -> tuple[dict[ClaimedSlot, str], list[Placed]]:
     """Returns the ID of each slot's device, and an account of each container's placement.
 
-    `resources` has the resource of each of the pod's slots, and `settled` the devices of those that
-    are prepared already, as a shared claim's may be. `free` must be enough for the rest.
+    `wanted` has the resource of each empty slot, and `free` must be enough for those. The pod's
+    `settled` slots are prepared already, as a shared claim's may be.
     """
-    chosen, placed = dict(settled), []
+    resources = {slot: record.resource for slot, record in settled.items()} | dict(wanted)
+    chosen, placed = {slot: min(record.ids) for slot, record in settled.items()}, []
 
     def count(slots: Iterable[ClaimedSlot]) -> Counter[str]:
         return Counter(sorted(resources[slot] for slot in slots))

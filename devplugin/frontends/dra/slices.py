@@ -5,17 +5,19 @@ watched, and put right whenever they differ.
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import random
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from devplugin.frontends.dra.claims import RESOURCE_API
+from devplugin.frontends.dra.claims import RESOURCE_API, promised_slots
 from devplugin.frontends.dra.slots import attributes, slots_to_publish
 from devplugin.kube import Api, ApiError
 from devplugin.kube.api import MANAGER
@@ -30,7 +32,9 @@ from devplugin.system.locks import newest_instance
 log = logging.getLogger(__name__)
 
 _SLICES = f"{RESOURCE_API}/resourceslices"
+_QUERY = {"fieldManager": MANAGER}
 _WRITE_SECONDS = 10
+_LAG_SECONDS = 15  # the kubelet reports the Node's allocatable every 10 s
 _TICK_SECONDS = 0.5  # nothing tells of a change in the Node, or of another instance's end
 _PAUSE_SECONDS = 1, 3  # after a failed write
 
@@ -58,6 +62,8 @@ class Slices:
     def __init__(self, api: Api, node: Node, node_object: Mirrored[NodeObject]) -> None:
         self._api, self._node, self._node_object = api, node, node_object
         self._live: dict[str, _Slice] = {}  # by name
+        self._kept_at: dict[tuple[str, int], float] = {}
+        """When our lingering device plugin last listed so many IDs of a resource."""
         self._changes = Changes()
         self._trouble: str | None = "the ResourceSlices have not been written yet"
         query = {"fieldSelector": f"spec.nodeName={api.node_name},spec.driver={DRIVER}"}
@@ -98,8 +104,10 @@ class Slices:
 
     async def _put_right(self, node_object: NodeObject) -> None:
         try:
-            for method, path, body in list(self._writes(self._wanted(), node_object)):
-                await self._api.send(method, path, {"fieldManager": MANAGER}, body, _WRITE_SECONDS)
+            if any(self._writes(self._wanted(), node_object)):
+                wanted = self._wanted(await self._promised())
+                for method, path, body in list(self._writes(wanted, node_object)):
+                    await self._api.send(method, path, _QUERY, body, _WRITE_SECONDS)
             self._trouble = None
         except ApiError as error:
             is_outdated = error.code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
@@ -109,7 +117,13 @@ class Slices:
                 self._trouble = trouble
                 await asyncio.sleep(random.uniform(*_PAUSE_SECONDS))
 
-    def _wanted(self) -> dict[str, _Devices]:
+    async def _promised(self) -> set[Slot]:
+        """A sick device must go even if these cannot be learned."""
+        with contextlib.suppress(ApiError, msgspec.DecodeError):
+            return await promised_slots(self._api)
+        return set()
+
+    def _wanted(self, promised: Collection[Slot] = ()) -> dict[str, _Devices]:
         """The devices of each slice, by the name of its pool."""
         state, node, wanted = self._node.state, self._api.node_name, {}
         published = {
@@ -123,7 +137,9 @@ class Slices:
                 name: {"string" if isinstance(value, str) else "int": value}
                 for name, value in attributes(offered[resource]).items()
             }
-            slots = slots_to_publish(node, offered[resource], state.allocations, published)
+            slots = slots_to_publish(
+                node, offered[resource], state.allocations, published, promised
+            )
             for pool, members in itertools.groupby(slots, key=lambda slot: slot.pool):
                 wanted[pool] = [{"name": slot.name, "attributes": typed} for slot in members]
         return wanted
@@ -132,10 +148,14 @@ class Slices:
         """The resources of which the Node offers more than running pods got from device plugins."""
         state, seen = self._node.state, self._node_object.latest
         allocatable = seen.status.allocatable if seen and state.resources.by_claims else {}
+        now = time.monotonic()
+        self._kept_at |= {(resource, len(ids)): now for resource, ids in state.kept.items()}
+        lately = [kept for kept, then in self._kept_at.items() if now - then < _LAG_SECONDS]
         return [
             resource
             for resource in state.resources.placeable
-            if quantity(allocatable.get(resource, "0")) > len(state.kept.get(resource, ()))
+            if quantity(allocatable.get(resource, "0"))
+            > max((count for name, count in lately if name == resource), default=0)
         ]
 
     def _writes(

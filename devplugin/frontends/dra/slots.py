@@ -7,7 +7,7 @@ claims, and one more for each healthy device that is free.
 import itertools
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from devplugin.model import Gpu, Nic
 from devplugin.model.claims import Slot
@@ -18,9 +18,16 @@ _SLOTS_IN_A_SLICE = 128
 
 
 def slots_to_publish(
-    node: str, advertised: AdvertisedResource, allocations: Allocations, published: Collection[Slot]
+    node: str,
+    advertised: AdvertisedResource,
+    allocations: Allocations,
+    published: Collection[Slot],
+    promised: Collection[Slot] = (),
 ) -> list[Slot]:
     """One resource's slots, given those that the scheduler sees now.
+
+    The `promised` ones are allocated to claims that are yet to be prepared. They go last, or the
+    scheduler would count the devices that those claims need as free.
 
     The slot of a claimed device that is sick or cordoned is left out. Its holder runs on, and when
     that ends the scheduler gains nothing.
@@ -31,20 +38,16 @@ def slots_to_publish(
         if record.claimed and record.resource == advertised.resource
     ]
     taken = {slot for slot, _ in claimed}
-    # Any published slot may belong to a claim that is yet to be prepared, so those stay if they
-    # can. The scheduler takes the lowest first, so the highest are the first to go.
-    numbered = (slot for slot in _all_slots(node, advertised.resource) if slot not in taken)
-    staying = sorted(
-        (s for s in published if s not in taken and is_slot_of(s, node, advertised.resource)),
-        key=_number,
-    )
-    spare = itertools.chain(staying, (slot for slot in numbered if slot not in published))
+    known = {s for s in (*published, *promised) if resource_of(s, node, [advertised.resource])}
+    staying = sorted(known - taken, key=lambda slot: (slot not in promised, _number(slot)))
+    new = (slot for slot in _all_slots(node, advertised.resource) if slot not in known | taken)
+    spare = itertools.chain(staying, new)
     free = itertools.islice(spare, len(allocations.free(advertised)))
     return sorted({*free, *(slot for slot, is_healthy in claimed if is_healthy)}, key=_number)
 
 
-def is_slot_of(slot: Slot, node: str, resource: str) -> bool:
-    return slot == _slot(node, resource, _number(slot))
+def resource_of(slot: Slot, node: str, among: Iterable[str]) -> str | None:
+    return next((each for each in among if slot == _slot(node, each, _number(slot))), None)
 
 
 def attributes(advertised: AdvertisedResource) -> dict[str, str | int]:

@@ -122,10 +122,11 @@ def _held(
     """The units of each candidate that pods hold, by the pod's UID and by resource."""
     held: dict[str, dict[str, set[str]]] = {}
     for each in allocations:
-        spec = specs.get(each.pod) if each.pod else None
+        pod = None if each.claimed else each.pod  # a reader follows only pods with limits
+        spec = specs.get(pod) if pod else None
         # A named pod with no spec is deleted, and its devices are free; or it is so new that the
         # scheduler counts it as unreported. As an unknown holder it would be counted in error.
-        is_current = each.pod is None or (spec and each.uid in (None, spec.uid))
+        is_current = pod is None or (spec and each.uid in (None, spec.uid))
         if is_current and each.resource in resources.placeable:
             by_resource = held.setdefault(spec.uid if spec else "", {})
             by_resource.setdefault(each.resource, set()).update(each.ids)

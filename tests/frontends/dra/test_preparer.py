@@ -7,7 +7,7 @@ import pytest
 
 from devplugin.node.timeouts import NodeTimeouts
 from devplugin.topology.builtin import MACHINES
-from tests.support.dra import RAILS, Refusal, dra_bench, dra_node
+from tests.support.dra import CLAIMS, PODS, RAILS, Refusal, dra_bench, dra_node
 from tests.support.node import BRISK, StandInNode
 from tests.support.plugin import GPU, eventually, in_loop
 
@@ -39,7 +39,8 @@ async def test_a_pods_claims_are_placed_together_and_their_variables_are_whole()
             "DEVPLUGIN_RDMA_DEVICES": "mlx5_5,mlx5_6",
             "NCCL_IB_HCA": "=mlx5_5,mlx5_6",
         }
-        assert [entry["data"]["name"] for entry in n.api.statuses["nics"]] == ["mlx5_5", "mlx5_6"]
+        named = n.api.documents[f"{CLAIMS}/nics"]["status"]["devices"]
+        assert [entry["data"]["name"] for entry in named] == ["mlx5_5", "mlx5_6"]
         assert "GPUDirect pairs 2/2" in (await n.event("DevicesPlaced", "b"))["message"]
         assert len(n.api.writes) == 2  # a healthy node's slices never change
 
@@ -72,7 +73,9 @@ async def test_a_shared_claim_keeps_its_devices_and_lists_none_of_a_pods_own():
         [shared], [own] = first["s"], first["b"]
         assert n.env(shared)["DEVPLUGIN_GPUS"] == shared.device_name
         assert set(n.env(own)["DEVPLUGIN_GPUS"].split(",")) == names(shared, own)
+        del n.api.documents[f"{PODS}/b"]
         n.pod("c", main=["s", n.claim("c", nics=1)])
+        assert (await n.prepare("s"))["s"] == [shared]
         [nic] = (await n.prepare("c"))["c"]
         assert n.quality(names(shared, nic)).gpudirect_pairs == 1
 
@@ -175,10 +178,13 @@ async def test_a_claim_that_cannot_be_served_is_told_why_and_holds_nothing():
         spread = n.claim("b", nics=1, config=[("FromClaim", {"strategy": "spread"})])
         with pytest.raises(Refusal, match="name 'first-fit' and 'spread'; keep one"):
             await n.prepare(*n.pod("p", main=[n.claim("a", gpus=1, config=IN_ORDER), spread]))
+        twice = [("FromClaim", {"strategy": "nonsense"}), *IN_ORDER]
+        with pytest.raises(Refusal, match="name 'first-fit' and 'nonsense'"):
+            await n.run("twice", gpus=1, config=twice)
         with pytest.raises(Refusal, match="is no UID"):
             await n.prepare("../x")
         await n.unprepare("../x")
-        with pytest.raises(Refusal, match="404"):
+        with pytest.raises(Refusal, match="the API server: status 404"):
             await n.prepare("absent")
         assert [each["free"] for each in (await n.status())["resources"]] == [8, 8]
 
@@ -208,3 +214,42 @@ async def test_a_described_machine_needs_no_spec_of_nvidias():
         await n.until_slots(8, 8)
         [device] = (await n.prepare(*n.pod("a", main=[n.claim("a", gpus=1)])))["a"]
         assert device.cdi_device_ids == ["devplugin/claim=uid-a-0"]
+
+
+@in_loop
+async def test_lost_records_are_made_again_claim_by_claim_and_their_slots_count():
+    async with dra_bench() as n:
+        async with n.driver():
+            await n.until_slots(8, 8)
+            await n.run("spacer", gpus=2)
+            shared = await n.run("s", gpus=1, shared=True)
+            await n.end("spacer")
+            own = await n.run("own", gpus=1, config=IN_ORDER)
+            assert min(own) < min(shared)
+        shutil.rmtree(n.root / "state")
+        n.api.wipe_slices()
+        async with n.driver():
+            await n.until_slots(8, 8)
+            answer = await n.prepare(*reversed(n.pod("both", main=["s", "own"])))
+            assert (names(*answer["s"]), names(*answer["own"])) == (shared, own)
+
+
+@in_loop
+async def test_without_a_state_folder_only_a_claim_that_the_kubelet_will_list_is_granted():
+    async with dra_bench() as n:
+        (n.root / "state/allocations.lock").mkdir(parents=True)
+        async with n.driver():
+            await n.until_slots(8, 8)
+            assert len(await n.run("app", gpus=2)) == 2
+            with pytest.raises(Refusal, match=r"Cannot write .*allocations\.json"):
+                await n.prepare(*n.pod("init", init=[n.claim("init", gpus=2)]))
+
+
+@in_loop
+async def test_a_containers_own_variable_is_left_to_it():
+    async with dra_node() as n:
+        n.pod("a", main=[n.claim("a", nics=1)], init=["a"])
+        spec = n.api.documents[f"{PODS}/a"]["spec"]
+        spec["containers"][0]["env"] = [{"name": "NCCL_IB_HCA", "value": "^mlx5_7"}]
+        spec["initContainers"][0]["env"] = [{"name": "DEVPLUGIN_RDMA_DEVICES"}]
+        assert set(n.env(*(await n.prepare("a"))["a"])) == {"DEVPLUGIN_RDMA_DEVICES"}

@@ -11,6 +11,8 @@ from devplugin.kube.objects import NODES
 from devplugin.model import Condition, Machine, Nic, Snapshot
 from devplugin.model.claims import ClaimedSlot, ClaimName
 from devplugin.node.allocations import Allocation, Allocations
+from devplugin.publish import report
+from devplugin.publish.options import PublishOptions
 from devplugin.resources import build_resources
 from devplugin.topology.builtin import MACHINES
 from tests.support.dra import dra_bench, dra_node
@@ -105,3 +107,27 @@ async def test_a_driver_that_cannot_serve_says_why_and_clears_a_dead_ones_socket
             assert "refused the DRA driver: no such" in (await n.status())["not_ready"]
             socket.unlink()
             await eventually(lambda: n.sockets() and not dead.exists())
+
+
+@in_loop
+async def test_the_slots_of_a_pod_that_has_yet_to_start_are_the_last_to_go():
+    async with dra_node() as n:
+        await n.run("first", gpus=4)
+        n.pod("slow", main=[n.claim("slow", gpus=4)])
+        await n.end("first")
+        n.cordon("GPU0", "repair")
+        await n.until_slots(7, 8)
+        assert {f"slot-{i}" for i in range(4, 8)} < {slot for _, slot in n.api.slots(GPU)}
+
+
+@in_loop
+async def test_the_nodes_report_counts_claimed_devices_as_held():
+    async with dra_node(publish=PublishOptions(report=True)) as n:
+        await n.run("a", gpus=3)
+
+        def held():
+            text = n.api.objects[NODES]["metadata"].get("annotations", {}).get(report.ANNOTATION)
+            return text and report.read(text).held.get("")
+
+        await eventually(held)
+        assert sum(held()[GPU].values()) == 3

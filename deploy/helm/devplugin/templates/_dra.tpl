@@ -4,7 +4,12 @@ claims out; and the `resources` that need a DeviceClass. A shadow has none of th
 */}}
 {{- define "devplugin.dra" -}}
 {{- $serves := and (eq (toString .Values.api) "dra") (not .Values.shadow) -}}
-{{- $driver := or $serves (and (eq (toString (.Values.dra).finishClaims) "true") (not .Values.shadow)) -}}
+{{- $finish := dig "finishClaims" "auto" (.Values.dra | default dict) | toString -}}
+{{- if and (eq $finish "auto") (not $serves) .Release.IsUpgrade -}}
+  {{- $role := lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" (include "devplugin.name" .) -}}
+  {{- $finish = toJson $role.rules | contains "resourceslices" | toString -}}
+{{- end -}}
+{{- $driver := or $serves (and (eq $finish "true") (not .Values.shadow)) -}}
 {{- if and $driver (semverCompare "<1.34.0-0" .Capabilities.KubeVersion.Version) -}}
   {{- fail (printf "DRA needs Kubernetes 1.34; this is %s, so upgrade it or keep api=device-plugin" .Capabilities.KubeVersion.Version) -}}
 {{- end -}}

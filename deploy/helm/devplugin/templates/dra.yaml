@@ -1,10 +1,16 @@
 {{- $name := include "devplugin.name" . -}}
 {{- $dra := include "devplugin.dra" . | fromJson -}}
+{{- $classes := dict -}}
 {{- range $resource := $dra.resources }}
+{{- $class := print $name "-" (regexReplaceAll "[^a-z0-9]+" (lower $resource) "-") }}
+{{- with get $classes $class }}
+  {{- fail (printf "%s and %s would both have the DeviceClass %s; rename one" . $resource $class) }}
+{{- end }}
+{{- $_ := set $classes $class $resource }}
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
-  name: {{ $name }}-{{ regexReplaceAll "[^a-z0-9]+" (lower $resource) "-" }}
+  name: {{ $class }}
   labels:
     {{- include "devplugin.labels" $ | nindent 4 }}
 spec:
