@@ -6,6 +6,7 @@ import pytest
 
 from devplugin.config import Config
 from devplugin.model import Role, Snapshot
+from devplugin.model.claims import ClaimedSlot, ClaimName, Slot
 from devplugin.node.allocations import Allocation, Allocations, Evidence
 from devplugin.node.holders import possibly_held
 from devplugin.resources import build_resources
@@ -280,3 +281,10 @@ def test_a_pools_share_holds_only_the_nics_that_came_with_it():
     assert not possibly_held(Allocations().after_grant(share), HGX)
     share = Allocation("rdma/pool", frozenset({"3"}), companions=frozenset({A_NIC.id}))
     assert possibly_held(Allocations().after_grant(share), HGX).keys() == {A_NIC.id}
+
+
+def test_a_claims_device_stays_held_though_the_device_plugins_kubelet_offers_it():
+    slot = ClaimedSlot(ClaimName("default", "c", "uid"), "gpus", Slot("pool", "slot-0"))
+    record = Allocation(GPU, frozenset({"GPU0"}), claimed=slot)
+    held = Allocations().after_claims([slot.claim], [record])
+    assert held.after_available(GPU, record.ids, frozenset(), {}, {}).records == {record}

@@ -64,6 +64,15 @@ async def test_each_container_gets_pairs_of_its_own_and_an_init_container_spoils
 
 
 @in_loop
+async def test_a_pods_containers_stay_together_where_the_first_alone_would_fill_a_gap():
+    async with dra_node() as n:
+        await n.run("a", gpus=3, config=IN_ORDER)
+        claims = n.pod("b", one=[n.claim("one", gpus=1)], two=[n.claim("two", gpus=1)])
+        answer = await n.prepare(*claims)
+        assert names(*answer["one"], *answer["two"]) == {"GPU4", "GPU5"}
+
+
+@in_loop
 async def test_a_shared_claim_keeps_its_devices_and_lists_none_of_a_pods_own():
     async with dra_node() as n:
         await n.run("a", gpus=4, config=IN_ORDER)
