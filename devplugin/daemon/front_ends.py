@@ -17,7 +17,6 @@ from devplugin.frontends.deviceplugin.plugin import DevicePlugin
 from devplugin.node.state import Node
 from devplugin.node.store import AllocationStore
 from devplugin.system import locks
-from devplugin.system.changes import Changes
 
 if TYPE_CHECKING:
     from devplugin.frontends.dra.driver import Driver
@@ -46,8 +45,6 @@ class FrontEnds:
         self._registry, self._state_dir = kubelet_dir / "plugins_registry", state_dir
         self._driver: Driver | None = None
         self._is_standing_by = False
-        self._changes = Changes()
-        store.subscribe(self._changes.notify)
 
     async def run(self) -> None:
         async with self._only_api(), asyncio.TaskGroup() as tasks:
@@ -55,7 +52,7 @@ class FrontEnds:
             if self._make_driver:
                 # The kubelet unprepares even a claim that we refused, and have no record of.
                 if not self._dra and not (self._has_served_dra() and self._may_register()):
-                    await self._changes.until(self._has_claims)
+                    await self._node.until(self._has_claims)
                 self._driver = self._driver or self._make_driver()
                 tasks.create_task(self._driver.run())
 

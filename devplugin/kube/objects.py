@@ -72,6 +72,11 @@ class NodeObject(msgspec.Struct):
     status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
 
 
+def owned_by(node: Metadata) -> list[dict[str, Any]]:
+    """The `ownerReferences` of an object that is to be deleted with its Node."""
+    return [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}]
+
+
 class NodeResourceTopology(msgspec.Struct):
     """The object that NUMA-aware schedulers read."""
 
@@ -135,7 +140,7 @@ def follow_config_map(api: Api, namespace: str, name: str) -> Followed[ConfigMap
 
 @dataclass(frozen=True)
 class Write:
-    """A write to the object of `collection` that is named after this node.
+    """A write to one object of `collection`.
 
     It is a value, so that a caller can plan one, compare it with the last, and send it.
     """
@@ -146,9 +151,12 @@ class Write:
     version: str | None = field(default=None, compare=False)
     """If the object has moved on from this one, the write fails with a conflict."""
     subresource: str = ""
+    name: str | None = None
+    """By default, this node's."""
 
     async def send(self, api: Api) -> None:
-        path = self.collection if self.method == "POST" else f"{self.collection}/{api.node_name}"
+        name = self.name or api.node_name
+        path = self.collection if self.method == "POST" else f"{self.collection}/{name}"
         body, query = dict(self.body), {"fieldManager": MANAGER}
         if self.version:
             key = "preconditions" if self.method == "DELETE" else "metadata"

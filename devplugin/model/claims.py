@@ -9,7 +9,6 @@ from devplugin.model.pods import Listing, PodName
 DRIVER = "devplugin"
 """Our name as a DRA driver."""
 
-
 CLAIM_MARK = "claim:"
 """In a `Listing`, a claim stands beside its pod's containers, and a driver in a resource's place.
 Both names begin with this mark, which no container's or resource's can."""

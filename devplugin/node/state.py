@@ -111,7 +111,7 @@ class Node:
 
         self.config, self._snapshot = config, Snapshot(machine=Machine.build())
         self._config_error: str | None = None
-        self._discovered, self._observed = False, Changes()
+        self._discovered, self._changes = False, Changes()
         self._cdi_names: frozenset[str] | None = None
         self._healthy = self._build({}, frozenset())
         self._fingerprints: Mapping[str, str] = {}
@@ -139,15 +139,19 @@ class Node:
         snapshot = replace(snapshot, node_cpus=self._node_cpus)
         self._snapshot, self._discovered = overlay(snapshot, self._nccl_tree), True
         self._rebuild()
-        self._observed.notify()
+        self._changes.notify()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
+        """Waits at most this long for a condition, which is tested again at each new state."""
+        await self._changes.until(condition, seconds)
 
     async def until_discovered(self) -> None:
-        await self._observed.until(lambda: self._discovered)
+        await self.until(lambda: self._discovered)
 
     async def until_confirmed(self, seconds: float) -> None:
         """Waits at most this long while the machine is only remembered."""
         if self._snapshot.remembered:
-            await self._observed.until(lambda: not self._snapshot.remembered, seconds)
+            await self.until(lambda: not self._snapshot.remembered, seconds)
 
     def observe_cdi_names(self, names: frozenset[str] | None) -> None:
         self._cdi_names = names
@@ -229,6 +233,7 @@ class Node:
             resources = replace(resources, warnings=resources.warnings + warnings)
         self.state = self._state_with(resources, unverified)
         if self.state != before:
+            self._changes.notify()
             for changed in self._subscribers:
                 changed(before, self.state)
         if resources is not before.resources:

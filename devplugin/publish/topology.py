@@ -148,7 +148,7 @@ def _another_writer(present: objects.NodeResourceTopology | None) -> str | None:
 def _bringing_in_step(
     present: objects.NodeResourceTopology | None, node: objects.Metadata, content: dict[str, Any]
 ) -> Write | None:
-    owners = [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}]
+    owners = objects.owned_by(node)
     body = {"metadata": {"name": node.name, "ownerReferences": owners}, **content}
     if present is None:
         kind = {"apiVersion": "topology.node.k8s.io/v1alpha2", "kind": "NodeResourceTopology"}

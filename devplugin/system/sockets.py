@@ -1,11 +1,16 @@
 """gRPC over Unix sockets."""
 
+import contextlib
+import logging
 import socket
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
 import grpc
+
+log = logging.getLogger(__name__)
 
 MAX_PATH_BYTES = 107
 MAX_MESSAGE_BYTES = 4 << 20
@@ -56,6 +61,15 @@ def is_abandoned(path: Path) -> bool:
         return abs(time.time() - path.stat().st_mtime) > _NEWBORN_SECONDS and is_dead(path)
     except OSError:
         return True
+
+
+def remove_abandoned(paths: Iterable[Path]) -> None:
+    """Deletes those of these sockets whose instance was killed."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if path.is_socket() and is_abandoned(path):
+                path.unlink()
+                log.info("Removed %s, the socket of a dead instance", path.name)
 
 
 def _address(path: Path) -> str:

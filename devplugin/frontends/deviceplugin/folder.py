@@ -14,7 +14,7 @@ from pathlib import Path
 from asyncinotify import Inotify, Mask
 
 from devplugin.model import InputError
-from devplugin.system.sockets import MAX_PATH_BYTES, is_abandoned, is_dead
+from devplugin.system.sockets import MAX_PATH_BYTES, is_abandoned, is_dead, remove_abandoned
 
 log = logging.getLogger(__name__)
 
@@ -94,12 +94,7 @@ class Folder:
 
     def sweep(self, own: set[str]) -> None:
         """Deletes the sockets of instances that were killed."""
-        for name in self._names() - own:
-            path = self.path / name
-            with contextlib.suppress(OSError):
-                if path.is_socket() and is_abandoned(path):
-                    path.unlink()
-                    log.info("Removed %s, the socket of a dead instance", name)
+        remove_abandoned(self.path / name for name in self._names() - own)
 
     async def watch(self, notify: Callable[[], None]) -> None:
         """Calls `notify` whenever a file comes or goes, until cancelled."""

@@ -5,7 +5,6 @@ them all again when it restarts.
 """
 
 import asyncio
-import contextlib
 import logging
 import os
 import secrets
@@ -29,7 +28,7 @@ from devplugin.model.errors import printable
 from devplugin.node.state import Node
 from devplugin.node.timeouts import CALL_SECONDS
 from devplugin.system.changes import Changes
-from devplugin.system.sockets import is_abandoned, serve
+from devplugin.system.sockets import remove_abandoned, serve
 
 log = logging.getLogger(__name__)
 
@@ -92,20 +91,14 @@ class Driver:
             return
         try:
             while os.access(socket, os.F_OK):
-                self._sweep()
+                # The kubelet keeps dialling the socket of an instance that was killed.
+                remove_abandoned(set(self._folder.glob(f"{DRIVER}-????????.sock")) - {socket})
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             # Calls under way may finish, or their pods would wait a minute for the next try.
             self._is_stopping = True
             self._changes.notify()
             await server.stop(CALL_SECONDS)
-
-    def _sweep(self) -> None:
-        """Deletes the sockets of instances that were killed, which the kubelet keeps dialling."""
-        for path in self._folder.glob(f"{DRIVER}-????????.sock"):
-            with contextlib.suppress(OSError):
-                if is_abandoned(path):
-                    path.unlink()
 
     def _handlers(self) -> Iterator[grpc.GenericRpcHandler]:
         service = grpc.method_handlers_generic_handler

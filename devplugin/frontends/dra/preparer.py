@@ -26,7 +26,6 @@ from devplugin.node.allocations import Allocation
 from devplugin.node.sandbox import Sandbox
 from devplugin.node.state import Node, NodeState
 from devplugin.node.timeouts import NodeTimeouts
-from devplugin.system.changes import Changes
 from devplugin.system.files import write_atomically
 from devplugin.system.worker import in_thread
 
@@ -59,8 +58,6 @@ class Preparer:
     ) -> None:
         self._api, self._node, self._records, self._sandbox = api, node, records, sandbox
         self._answers, self._timeouts = answers, timeouts
-        self._changes = Changes()
-        node.subscribe(lambda *_: self._changes.notify())
 
     async def prepare(self, names: Sequence[ClaimName]) -> list[PreparedSlot]:
         """Prepares one pod's claims: fetch, place and record, write the specs, answer.
@@ -105,7 +102,7 @@ class Preparer:
                 if not may_wait:
                     raise
             seen = self._node.state
-            await self._changes.until(
+            await self._node.until(
                 lambda: self._node.state != seen,  # noqa: B023
                 timeouts.source_seconds,
             )

@@ -20,9 +20,8 @@ import msgspec
 from devplugin.frontends.dra.claims import RESOURCE_API, promised_slots
 from devplugin.frontends.dra.slots import attributes, slots_to_publish
 from devplugin.kube import Api, ApiError
-from devplugin.kube.api import MANAGER
 from devplugin.kube.manifests import quantity
-from devplugin.kube.objects import Metadata, Mirrored, NodeObject
+from devplugin.kube.objects import Metadata, Mirrored, NodeObject, Write, owned_by
 from devplugin.kube.watch import Watch
 from devplugin.model.claims import DRIVER, Slot
 from devplugin.node.state import Node
@@ -32,8 +31,6 @@ from devplugin.system.locks import newest_instance
 log = logging.getLogger(__name__)
 
 _SLICES = f"{RESOURCE_API}/resourceslices"
-_QUERY = {"fieldManager": MANAGER}
-_WRITE_SECONDS = 10
 _LAG_SECONDS = 15  # the kubelet reports the Node's allocatable every 10 s
 _TICK_SECONDS = 0.5  # nothing tells of a change in the Node, or of another instance's end
 _PAUSE_SECONDS = 1, 3  # after a failed write
@@ -106,8 +103,8 @@ class Slices:
         try:
             if any(self._writes(self._wanted(), node_object)):
                 wanted = self._wanted(await self._promised())
-                for method, path, body in list(self._writes(wanted, node_object)):
-                    await self._api.send(method, path, _QUERY, body, _WRITE_SECONDS)
+                for write in list(self._writes(wanted, node_object)):
+                    await write.send(self._api)
             self._trouble = None
         except ApiError as error:
             is_outdated = error.code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
@@ -158,14 +155,13 @@ class Slices:
             > max((count for name, count in lately if name == resource), default=0)
         ]
 
-    def _writes(
-        self, wanted: Mapping[str, _Devices], node_object: NodeObject
-    ) -> Iterator[tuple[str, str, object]]:
-        """The method, path and body of each. One that is based on an old view is refused."""
+    def _writes(self, wanted: Mapping[str, _Devices], node_object: NodeObject) -> Iterator[Write]:
+        """What brings the slices to `wanted`. A write that is based on an old view is refused."""
         node = self._api.node_name
         names = {f"{DRIVER}-{pool.replace('/', '-')}": pool for pool in wanted}
         for name in self._live.keys() - names.keys():
-            yield "DELETE", f"{_SLICES}/{name}", {"preconditions": self._version_of(name)}
+            version = self._live[name].metadata.resource_version
+            yield Write("DELETE", _SLICES, {}, version, name=name)
         for name, pool in names.items():
             live = self._live.get(name)
             if live and live.spec.devices == wanted[pool]:
@@ -178,13 +174,8 @@ class Slices:
                 "devices": wanted[pool],
             }
             if live:
-                patch = {"metadata": self._version_of(name), "spec": spec}
-                yield "PATCH", f"{_SLICES}/{name}", patch
+                version = live.metadata.resource_version
+                yield Write("PATCH", _SLICES, {"spec": spec}, version, name=name)
             else:
-                owner = {"apiVersion": "v1", "kind": "Node", "name": node}
-                owner["uid"] = node_object.metadata.uid
-                metadata = {"name": name, "ownerReferences": [owner]}
-                yield "POST", _SLICES, {"metadata": metadata, "spec": spec}
-
-    def _version_of(self, name: str) -> dict[str, str]:
-        return {"resourceVersion": self._live[name].metadata.resource_version}
+                metadata = {"name": name, "ownerReferences": owned_by(node_object.metadata)}
+                yield Write("POST", _SLICES, {"metadata": metadata, "spec": spec})

@@ -2,6 +2,7 @@
 
 import random
 import re
+import socket
 from dataclasses import replace
 from http import HTTPStatus
 
@@ -99,13 +100,14 @@ async def test_no_slot_is_offered_beside_a_device_plugin_for_the_same_resource()
 async def test_a_driver_that_cannot_serve_says_why_and_clears_a_dead_ones_socket(caplog):
     async with dra_bench() as n:
         n.api.write_refusal = HTTPStatus.FORBIDDEN
-        (dead := n.registry / "devplugin-00000000.sock").touch()
-        async with n.driver() as socket:
+        with socket.socket(socket.AF_UNIX) as killed:
+            killed.bind(str(dead := n.registry / "devplugin-00000000.sock"))
+        async with n.driver() as own:
             await eventually(lambda: "Cannot write the ResourceSlices" in caplog.text)
             assert "ResourceSlices: status 403" in (await n.status())["not_ready"]
-            await n.register(socket, error="no such version")
+            await n.register(own, error="no such version")
             assert "refused the DRA driver: no such" in (await n.status())["not_ready"]
-            socket.unlink()
+            own.unlink()
             await eventually(lambda: n.sockets() and not dead.exists())
 
 

@@ -60,3 +60,14 @@ capabilities:
 seccompProfile:
   type: RuntimeDefault
 {{- end -}}
+
+{{/* For an admission policy: it applies to the plugin alone, and its first variable is that one's `node`. */}}
+{{- define "devplugin.ownNode" -}}
+matchConditions:
+  - name: is-the-plugin
+    expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ include "devplugin.name" . }}"
+variables:
+  # Empty for a token that is bound to no pod, which may then write nothing.
+  - name: node
+    expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+{{- end -}}

@@ -36,13 +36,7 @@ spec:
         apiVersions: [v1]  # a request for another version is converted
         resources: [resourceslices, resourceclaims/status]
         operations: [CREATE, UPDATE, DELETE]
-  matchConditions:
-    - name: is-the-plugin
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"
-  variables:
-    # Empty for a token that is bound to no pod, which may then write nothing.
-    - name: node
-      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+  {{- include "devplugin.ownNode" . | nindent 2 }}
     - name: isSlice
       expression: request.resource.resource == "resourceslices"
     # The object before the write and after it, where there is one.

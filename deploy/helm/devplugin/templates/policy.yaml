@@ -24,13 +24,7 @@ spec:
         apiVersions: ["*"]
         resources: [noderesourcetopologies]
         operations: [CREATE, UPDATE, DELETE]
-  matchConditions:
-    - name: is-the-plugin
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"
-  variables:
-    # Empty for a token that is bound to no pod, which may then write nothing.
-    - name: node
-      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([""])[0]
+  {{- include "devplugin.ownNode" . | nindent 2 }}
     - name: isNode
       expression: request.resource.resource == "nodes"
     - name: isStatus
